@@ -1,0 +1,254 @@
+"""What a backend is: bytes and execution, plus the optional verbs that a debug port has.
+
+Addresses are absolute. Code addresses may carry the Thumb bit; backends ignore it. Every method needs a
+halted core unless it says otherwise. A connection that fails raises `DeviceLost`.
+"""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from hil.errors import ArgumentError, DeviceFault, DeviceTimeout
+from hil.target.model import Region, Target
+
+if TYPE_CHECKING:
+    from hil.backends.doorbell import Doorbell
+
+
+class LowLevelDevice(ABC):
+    """A device that knows bytes and execution only. Subclass it and register it in `hil.backends`.
+
+    The constructor connects and halts the core, and changes nothing else; it raises `DeviceUnavailable`
+    if it cannot. `read`, `write` and `execute` are enough for calls, buffers, `map` and programs.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @property
+    @abstractmethod
+    def device_type(self) -> str:
+        """The backend's name, such as "qemu"."""
+
+    @abstractmethod
+    def read(self, address: int, size: int) -> bytes:
+        """Read memory. An aligned read of 1, 2 or 4 bytes is one bus access of that width.
+
+        Raises `ArgumentError` if nothing is there.
+        """
+
+    @abstractmethod
+    def write(self, address: int, data: bytes) -> None:
+        """Write RAM or a peripheral, with widths as for `read`. A write is never dropped silently."""
+
+    @abstractmethod
+    def execute(self, function: int, breakpoint: int, timeout_s: float) -> None:
+        """Run from `function` until the core reaches `breakpoint`, and leave it halted there.
+
+        Raises `DeviceTimeout`, or `DeviceFault` if the core stops anywhere else.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the device. Safe in any state, and twice."""
+
+    def to_offset(self, address: int) -> int:
+        """The offset of `address` from the origin of RAM."""
+        ram = self.target.memory["ram"]
+        if not ram.contains(address):
+            raise ArgumentError(f"address {address:#x} is outside {ram}")
+        return address - ram.origin
+
+    def to_address(self, offset: int) -> int:
+        """The address that lies `offset` bytes into RAM."""
+        ram = self.target.memory["ram"]
+        if not 0 <= offset < ram.size:
+            raise ArgumentError(f"offset {offset:#x} is outside {ram}, which has {ram.size:#x} bytes")
+        return ram.origin + offset
+
+    def _check_range(self, address: int, size: int) -> None:
+        bits = 8 * self.target.word_size
+        if address < 0 or size < 0 or address + size > 1 << bits:
+            raise ArgumentError(f"{size} bytes at {address:#x} do not fit the {bits}-bit address space")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class Reason(enum.Enum):
+    """Why the core halted."""
+
+    BREAKPOINT = "a breakpoint"  # ours, or a trap instruction; pc is the address of the instruction
+    WATCHPOINT = "a watchpoint"  # the writing instruction has completed
+    REQUEST = "a halt request"  # `halt`, `step` or `reset`
+    FAULT = "a fault"  # Cortex-M: pc is at the handler's entry. Host: pc is at the faulting instruction
+    LOCKUP = "lockup"
+    RESET = "an unexpected reset"
+    EXITED = "an exit"
+
+
+@dataclass(frozen=True)
+class Halt:
+    reason: Reason
+    pc: int
+    address: int | None = None  # the watched address, or the bad one behind a signal
+    detail: str = ""  # in words: the signal, the exit status
+    # Set when the core is gone (QEMU aborted, the child exited): its last known registers, possibly none.
+    # Only `reset`, `read_console` and `close` work then.
+    last_registers: Mapping[str, int] | None = None
+
+
+@dataclass(frozen=True)
+class Counter:
+    """How the runtime measures and bounds a call on this device."""
+
+    unit: str  # "cycles", "instructions" or "ns"
+    timer: int | None = None  # address of a CMSDK timer that firmware rarely uses
+    timer_hz: int = 0
+    systick_hz: int = 0
+    watchdog: int | None = None  # address of a CMSDK watchdog wired to NMI
+    watchdog_hz: int = 0
+    instruction_ns: int = 0  # virtual time per instruction, for turning ticks into instructions
+
+
+class DebugDevice(LowLevelDevice):
+    """A device with run control. Registers have lower-case datasheet names.
+
+    Cortex-M: r0..r12, sp, lr, pc, xpsr; on request msp, psp, control, primask, s0..s31, fpscr.
+    Host: the 64-bit general registers, with "pc" and "sp" for the two that every CPU has; on request
+    xmm0..xmm15 or v0..v31.
+    """
+
+    #: Fast signalling with a resident runtime, through memory shared with this process.
+    doorbell: Doorbell | None = None
+    #: RAM outside the target's memory map that hil may use. Shared if there is a doorbell.
+    spare_ram: Region | None = None
+    #: True when flash is not a real chip's, so that hil may use the part that an image leaves free.
+    spare_flash: bool = False
+    #: True when images are shared objects for `load_object`, not bytes for `flash`.
+    loads_objects: bool = False
+    #: None when calls cannot be measured.
+    counter: Counter | None = None
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Reset from any state, and halt before the first instruction.
+
+        What was flashed or loaded is intact afterwards, breakpoints and watchpoints stay, the target's
+        `after_reset` writes are done, and unread console bytes remain readable.
+        """
+
+    @abstractmethod
+    def flash(self, chunks: Sequence[tuple[int, bytes]]) -> None:
+        """Put (address, data) chunks in flash or RAM, verify them, and change no other byte.
+
+        The core's registers and RAM are as before, unless the chunks cover them.
+        """
+
+    def load_object(self, path: Path) -> None:
+        """Map a shared object at its link address, now and after each reset, until `unload_objects`."""
+        raise NotImplementedError
+
+    def unload_objects(self, keep: int = 0) -> None:  # noqa: B027
+        """Leave all but the first `keep` objects out from the next reset on."""
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Let the core run. A breakpoint at the current pc stops it again at once."""
+
+    @abstractmethod
+    def wait(self, timeout_s: float) -> bool:
+        """Wait for a running core to halt, collecting console output. True once it has halted.
+
+        With a doorbell this returns early, possibly with False, when the runtime answers.
+        """
+
+    @abstractmethod
+    def halt(self) -> None:
+        """Halt the core, if it still runs."""
+
+    @abstractmethod
+    def why_halted(self) -> Halt:
+        """Describe the current halt. Apart from `wait`, since it may cost round trips."""
+
+    @abstractmethod
+    def step(self) -> None:
+        """Run one instruction, without taking interrupts. No breakpoint may be set at the current pc."""
+
+    @abstractmethod
+    def read_registers(self, names: Iterable[str] | None = None) -> dict[str, int]:
+        """The named registers as unsigned integers; by default the general ones."""
+
+    @abstractmethod
+    def write_registers(self, values: Mapping[str, int]) -> None:
+        """Raises `Unsupported` for a register that this connection cannot write."""
+
+    def save_context(self) -> object:
+        """What `restore_context` needs to undo an excursion into the runtime."""
+        return self.read_registers()
+
+    def restore_context(self, context: object) -> None:
+        assert isinstance(context, dict)
+        self.write_registers(context)
+
+    def jump(self, address: int) -> None:
+        """Make the core go on from `address`, with clean execution state and out of any sleep."""
+        xpsr = self.read_registers(["xpsr"])["xpsr"]
+        self.write_registers({"pc": address & ~1, "xpsr": xpsr & 0x1FF | 1 << 24})
+
+    @abstractmethod
+    def add_breakpoint(self, address: int) -> None:
+        """Raises `Unsupported` when the comparators run out. Reads never show an inserted trap."""
+
+    @abstractmethod
+    def remove_breakpoint(self, address: int) -> None: ...
+
+    @abstractmethod
+    def add_watchpoint(self, address: int, size: int) -> None:
+        """Halt after a write to the range. Raises `Unsupported` if the core cannot watch it."""
+
+    @abstractmethod
+    def remove_watchpoint(self, address: int, size: int) -> None: ...
+
+    def catch_faults(self, vector_tables: Sequence[int]) -> None:  # noqa: B027
+        """Name the Cortex-M vector tables that the firmware may use, beside the one in use now.
+
+        Faults always halt the core; a backend without vector catch needs this to know where they go.
+        """
+
+    def read_console(self) -> bytes:
+        """New output that the backend itself carries (an emulated UART, stdout). Works in any state."""
+        return b""
+
+    def write_console(self, data: bytes) -> bool:
+        """Queue input for the firmware, in any state. False if the backend carries none."""
+        return False
+
+    def execute(self, function: int, breakpoint: int, timeout_s: float) -> None:
+        self._check_range(function, 1)
+        self._check_range(breakpoint, 1)
+        if self.target.is_cortex_m:
+            breakpoint &= ~1
+        self.add_breakpoint(breakpoint)
+        self.jump(function)
+        self.resume()
+        halted = self.wait(timeout_s)
+        self.halt()
+        halt = self.why_halted()
+        if halt.last_registers is None:
+            self.remove_breakpoint(breakpoint)
+        if halt.pc == breakpoint:
+            return
+        if not halted:
+            raise DeviceTimeout(f"{breakpoint:#x} was not reached in {timeout_s:g} s; pc is {halt.pc:#x}")
+        raise DeviceFault(
+            f"{halt.detail or halt.reason.value} stopped the core at {halt.pc:#x}, before {breakpoint:#x}",
+            address=halt.address,
+        )

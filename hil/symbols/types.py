@@ -1,0 +1,125 @@
+"""C types as the target's compiler laid them out.
+
+Typedefs and qualifiers are not wrappers: a typedef is a copy of its type under another `name`, and `const`
+is a flag, so users of a type never peel layers. Struct members load lazily, which keeps lookups in large
+ELF files cheap and lets a struct point to itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CType:
+    name: str  # as C spells it, without a top-level qualifier: "uint8_t", "const float *", "struct fir"
+    size: int
+    align: int
+    const: bool = False
+
+    def as_const(self) -> Self:
+        return replace(self, const=True)
+
+    def __str__(self) -> str:
+        if not self.const:
+            return self.name
+        return f"{self.name}const" if self.name.endswith("*") else f"const {self.name}"
+
+    def __repr__(self) -> str:
+        return f"<C type {self}>"
+
+
+_ctype = dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+
+
+@_ctype
+class VoidType(CType):
+    pass
+
+
+@_ctype
+class IntType(CType):
+    signed: bool
+    is_bool: bool = False
+    is_char: bool = False  # plain `char`, whose sign differs between targets
+
+
+@_ctype
+class EnumType(IntType):
+    enumerators: Mapping[str, int]
+
+
+@_ctype
+class FloatType(CType):
+    """IEEE half, single or double by `size`; 16 bytes is the host's `long double`."""
+
+
+@_ctype
+class ComplexType(CType):
+    part: FloatType
+
+
+@_ctype
+class PointerType(CType):
+    """A pointer, or a C++ reference."""
+
+    target: CType
+
+
+@_ctype
+class ArrayType(CType):
+    """`size` is 0 when `count` is None (a flexible array). The elements of a const array are const."""
+
+    element: CType
+    count: int | None
+
+
+@_ctype
+class OpaqueType(CType):
+    """A type that cannot cross to Python, such as a SIMD vector or a pointer to a member."""
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str | None  # None for an anonymous struct or union, or a C++ base class
+    type: CType
+    offset: int  # bytes; for a bit-field, the byte that holds its lowest bit
+    bit_offset: int = 0  # 0..7, from the least significant bit of that byte
+    bit_size: int | None = None
+
+
+@_ctype
+class StructType(CType):
+    """A struct, union or class. An incomplete one has `complete` false and no members."""
+
+    tag: str  # the same under every typedef, so that it identifies the type
+    is_union: bool = False
+    complete: bool = True
+    by_reference: bool = False  # a C++ class that is not trivially copyable
+    load_members: Callable[[], tuple[Member, ...]] = field(default=tuple)  # must cache its result
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        return self.load_members()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str | None
+    type: CType
+
+
+@_ctype
+class FunctionType(CType):
+    """`name` reads "int (int a, int b)". A stated variadic signature lists its extra arguments too."""
+
+    result: CType
+    parameters: tuple[Parameter, ...]
+    variadic: bool = False
+    fixed_count: int | None = None  # of a variadic function: how many parameters come before the `...`
+    prototyped: bool = True  # False for a K&R definition, whose arguments are promoted
+
+
+VOID = VoidType(name="void", size=0, align=1)

@@ -1,0 +1,114 @@
+"""A validated target description. Plain data: nothing here reads a file or touches a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Region:
+    """A range of device addresses."""
+
+    name: str
+    origin: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        """The first address past the region."""
+        return self.origin + self.size
+
+    def contains(self, address: int, size: int = 1) -> bool:
+        return self.origin <= address and address + size <= self.origin + self.size
+
+    def overlaps(self, address: int, size: int) -> bool:
+        return address < self.end and self.origin < address + size
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.origin:#010x}..{self.end - 1:#010x})"
+
+
+@dataclass(frozen=True)
+class BuildSettings:
+    cflags: tuple[str, ...] = ()
+    ldflags: tuple[str, ...] = ()
+    defines: Mapping[str, str | None] = field(default_factory=dict)
+    include: tuple[Path, ...] = ()
+    compiler: str | None = None  # a command or a path; None picks the usual GCC
+    float_abi: str | None = None  # soft, softfp or hard; None is hard where there is an FPU
+    stack: int | None = None  # bytes for calls; None scales with the RAM
+    heap: int | None = None  # bytes for malloc; None scales with the RAM
+
+
+@dataclass(frozen=True)
+class QemuSettings:
+    machine: str = ""
+    fast_path: bool = True
+    icount: bool = True  # deterministic virtual time
+    binary: str = "qemu-system-arm"
+    args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PyocdSettings:
+    chip: str = ""
+    probe: str | None = None  # an exact ID, or pyOCD's "type:id" form such as "remote:127.0.0.1:5555"
+    pack: tuple[Path, ...] = ()
+    frequency_hz: int | None = None
+    connect_mode: str = "halt"  # halt, pre-reset, under-reset or attach
+    reset_type: str | None = None
+
+
+@dataclass(frozen=True)
+class GdbSettings:
+    address: str = ""
+    on_connect: tuple[str, ...] = ()  # monitor commands
+    reset: tuple[str, ...] = ()  # monitor commands that reset and halt; empty picks them by server
+
+
+@dataclass(frozen=True)
+class SerialSettings:
+    port: str = ""  # a path, a pyserial URL, or "probe" for the port with the probe's USB serial number
+    baud: int = 115200
+
+
+@dataclass(frozen=True)
+class Target:
+    """What to run on: a backend, a CPU and a memory map."""
+
+    name: str
+    backend: str
+    cpu: str  # "cortex-m3"; on the host "x86_64" or "aarch64"
+    architecture: (
+        str  # armv6-m, armv7-m, armv7e-m, armv8-m.base, armv8-m.main, armv8.1-m.main, x86_64, aarch64
+    )
+    memory: Mapping[str, Region]  # "ram", "flash" and any others; empty until a backend supplies it
+    features: frozenset[str] = frozenset()
+    fpu: str | None = None  # GCC's -mfpu name; "auto" where -mcpu implies it
+    scratch: Mapping[str, Region] = field(default_factory=dict)  # "code" and "data"
+    after_reset: tuple[tuple[int, int], ...] = ()  # 32-bit (address, value) writes, in order
+    build: BuildSettings = BuildSettings()
+    qemu: QemuSettings = QemuSettings()
+    pyocd: PyocdSettings = PyocdSettings()
+    gdb: GdbSettings = GdbSettings()
+    serial: SerialSettings | None = None
+    options: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # the section named after a third party's backend
+    path: Path | None = None
+
+    @property
+    def is_cortex_m(self) -> bool:
+        return self.architecture.startswith("armv")
+
+    @property
+    def word_size(self) -> int:
+        return 4 if self.is_cortex_m else 8
+
+    def region_of(self, address: int, size: int = 1) -> Region | None:
+        """The declared region that holds the whole range."""
+        regions = (*self.memory.values(), *self.scratch.values())
+        return next((region for region in regions if region.contains(address, size)), None)
