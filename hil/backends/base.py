@@ -9,11 +9,12 @@ from __future__ import annotations
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from hil.errors import ArgumentError, DeviceFault, DeviceTimeout
+from hil.errors import ArgumentError, DeviceFault, DeviceTimeout, Unsupported
 from hil.target.model import Region, Target
 
 if TYPE_CHECKING:
@@ -222,6 +223,25 @@ class DebugDevice(LowLevelDevice):
 
         Faults always halt the core; a backend without vector catch needs this to know where they go.
         """
+
+    def peek(self, address: int, size: int) -> bytes | None:
+        """Read a few words while the core runs, without disturbing it. None if that takes a halt."""
+        return None
+
+    def executed(self) -> int | None:
+        """An emulator's exact count of instructions so far, running or halted. None on anything else."""
+        return None
+
+    def halt_after(self, duration_s: float | None) -> bool:
+        """Arrange a halt (`Reason.REQUEST`) after this much of the device's own time; None calls it off.
+
+        False where that is wall-clock time, or cannot be done: the caller then uses `halt`.
+        """
+        return False
+
+    def serve_debugger(self) -> AbstractContextManager[str]:
+        """Yield a "host:port" where a user's gdb can attach to the halted core."""
+        raise Unsupported(f"the {self.device_type} backend has no gdb server")
 
     def read_console(self) -> bytes:
         """New output that the backend itself carries (an emulated UART, stdout). Works in any state."""

@@ -23,6 +23,7 @@ BELL_SIZE = 1024
 # Word indices of `struct hil_bell`. What each side writes lies in a cache line of its own.
 _REQUEST, _RUNG, _HOST_SLEEPS, _SPINS, _RING_FD, _ANSWER_FD = range(6)
 _ANSWERED, _DEVICE_SLEEPS = 16, 17
+_MAY_SLEEP = 1  # as against a sleep announced before the answer, which `ring` cannot miss
 
 _DEVICE_SPINS = 20_000
 _HOST_SPINS = range(4000)
@@ -74,10 +75,10 @@ class Doorbell:
         words[_RUNG] = self._count = count = (self._count + 1) & 0xFFFFFFFF
         if not self._spinning:
             self._heard = False
-            self._wake()
+            self.wake()
             return False
         if words[_DEVICE_SLEEPS]:
-            self._wake()
+            self.wake()
         for _ in _HOST_SPINS:  # noqa: SIM110 (a generator would triple the latency)
             if words[_ANSWERED] == count:
                 return True
@@ -92,8 +93,8 @@ class Doorbell:
         if words[_ANSWERED] == self._count:
             words[_HOST_SLEEPS] = 0
             return True
-        if words[_DEVICE_SLEEPS]:
-            self._wake()
+        if words[_DEVICE_SLEEPS] == _MAY_SLEEP:
+            self.wake()
         return False
 
     def drain(self) -> None:
@@ -107,7 +108,8 @@ class Doorbell:
         for fd in (*self.child_fds, self._ring_fd, self.answer_fd):
             os.close(fd)
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        """Make a sleeping runtime look again."""
         with contextlib.suppress(BlockingIOError):  # a full pipe wakes it just as well
             os.write(self._ring_fd, b"!")
 

@@ -1,0 +1,56 @@
+/* What differs between CPUs: cpu_cortex_m.c and cpu_linux.c implement it. */
+#ifndef HIL_CPU_H
+#define HIL_CPU_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#if defined(__arm__)
+#define HIL_CORE_BYTES 16
+#define HIL_RESULT_BYTES 40
+#define HIL_REGISTER(address) (*(volatile uint32_t *)(address))
+
+struct hil_cpu {
+    uint32_t primask, sp, sp_limit, mpu_ctrl; /* as hil_enter found them */
+    uint32_t control, basepri, faultmask;
+    uint32_t has_fp, fpscr, vpr;
+    uint32_t s[32];
+};
+#else
+#if defined(__x86_64__)
+#define HIL_CORE_BYTES 64
+#define HIL_RESULT_BYTES 32
+#else
+#define HIL_CORE_BYTES 80
+#define HIL_RESULT_BYTES 48
+#endif
+
+struct hil_cpu {
+    uint64_t fp_control;
+    uint16_t x87_control;
+};
+
+uint64_t hil_now_ns(void);
+#endif
+#define HIL_FP_BYTES 64
+
+struct hil_level;
+
+/* Save the stopped context's system state. `entry` is what hil_enter had to keep in registers. */
+void hil_cpu_save(struct hil_level *level, const uintptr_t entry[4]);
+/* Bracket an operation, which sees that state. `end` gives the bits of clobbered FP registers. */
+void hil_cpu_begin(const struct hil_cpu *cpu);
+uint32_t hil_cpu_end(const struct hil_cpu *cpu);
+/* Put the state back, and stop at hil_left. */
+_Noreturn void hil_cpu_leave(const struct hil_cpu *cpu);
+/* Copy for the host, which the firmware's MPU does not bind. */
+void hil_cpu_copy(void *to, const void *from, uint32_t size);
+/* Would spinning let the firmware's time run on? */
+bool hil_cpu_timers_run(void);
+
+/* The doorbell's pipes, by the descriptor numbers of the process that runs us. */
+uint32_t hil_pipe_open(uint32_t fd, bool for_writing);
+void hil_pipe_read(uint32_t handle);
+void hil_pipe_write(uint32_t handle);
+
+#endif

@@ -1,0 +1,142 @@
+/* The runtime: what runs on the device on behalf of the host. device/wire.py mirrors these layouts.
+ *
+ * The host stops the firmware anywhere and jumps to hil_enter. That opens a *level*: it masks interrupts, moves
+ * to our stack and saves what a debugger cannot. A level serves requests one after another, and between them
+ * waits at hil_parked (the host comes back through hil_again) or at the doorbell. HIL_OP_LEAVE puts everything
+ * back and stops at hil_left. A stop inside a request can open another level, so levels nest.
+ *
+ * All of our own memory lies below 4 GiB, on the host too, so addresses in requests have 32 bits.
+ */
+#ifndef HIL_RUNTIME_H
+#define HIL_RUNTIME_H
+
+/* Word indices, for the assembly. */
+#define HIL_MAILBOX_LEVEL 0
+#define HIL_MAILBOX_STACK_TOP 1
+#define HIL_MAILBOX_STACK_LIMIT 2
+#define HIL_LEVEL_INVOKE_SP 0
+#define HIL_LEVEL_PLATFORM_REGISTER 1
+
+#ifndef __ASSEMBLER__
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "cpu.h"
+
+#define HIL_AT(type, address) ((type *)(uintptr_t)(address))
+
+/* Huge as an integer and as a float, so that it cannot hide within a tolerance. */
+#define HIL_POISON 0x7F
+
+enum hil_op {
+    HIL_OP_NOTHING,
+    HIL_OP_LEAVE,
+    HIL_OP_COPY,
+    HIL_OP_FILL,
+    HIL_OP_CALL,
+    HIL_OP_MAP,
+    HIL_OP_LAUNCH,
+    HIL_OP_PROGRAM,
+    HIL_OP_MEMTEST,
+};
+
+enum hil_flag {
+    HIL_STAY = 1,    /* answer through the doorbell and wait there */
+    HIL_GUARDED = 2, /* check the stack and the callee-saved registers */
+};
+
+enum hil_status {
+    HIL_PENDING,
+    HIL_DONE,
+    HIL_BAD_ARGUMENT, /* detail: index into `arguments` */
+    HIL_BAD_BUFFER,   /* detail: index into `buffers` */
+    HIL_BAD_STACK,
+    HIL_BAD_REGISTERS, /* detail: a bit for each register, as wire.py lists them */
+    HIL_OVER_BUDGET,
+};
+
+/* The operation's own body follows. */
+struct hil_request {
+    uint32_t status, detail;
+    uint8_t op, flags;
+    uint16_t argument_count;
+    uint32_t arguments;           /* struct hil_guard[argument_count] */
+    uint32_t buffers;             /* struct hil_guard[], ended by address 0; or 0 */
+    uint32_t poison, poison_size; /* the previous call's arguments */
+    uint32_t meter;               /* struct hil_meter, or 0 */
+};
+
+struct hil_guard {
+    uint32_t address, size;
+    uint16_t width; /* of the guard bytes at each end */
+    uint8_t pattern, is_const;
+    uint32_t checksum;
+};
+
+/* A frame holds the core argument registers, the FP ones if `uses_fp`, then `stack_bytes` of arguments. */
+struct hil_callee {
+    uintptr_t function;
+    uint32_t stack_bytes, uses_fp;
+};
+
+struct hil_level {
+    uintptr_t invoke_sp;
+    uintptr_t platform_register; /* r9, which some firmware reserves */
+    struct hil_level *outer;
+    struct hil_request *request;
+    struct hil_meter *meter;
+    uintptr_t stack_limit;
+    struct hil_cpu cpu;
+};
+
+struct hil_mailbox {
+    struct hil_level *level;
+    uintptr_t stack_top, stack_limit; /* for the next level; a limit of 0 means the firmware's own stack */
+    uintptr_t request;
+    uintptr_t canary; /* the bottom of our stack */
+    struct hil_bell *bell;
+    uintptr_t may_spin;
+};
+
+extern struct hil_mailbox hil_mailbox;
+
+/* Call a kernel. `result` has room for HIL_RESULT_BYTES; both pointers are word-aligned, and may overlap.
+ * False means that the request has failed, and the operation must return at once. */
+bool hil_call(const struct hil_callee *callee, const void *frame, void *result);
+
+void hil_fail(enum hil_status status, uint32_t detail);
+
+/* The operations. They run with interrupts as the firmware left them. */
+void hil_op_map(void *body);
+void hil_op_launch(void *body);
+void hil_op_program(void *body);
+void hil_op_memtest(void *body);
+
+/* Assembly. Returns a bit for each callee-saved register that the function did not preserve. */
+uint32_t hil_invoke(const struct hil_callee *callee, const void *frame, void *result);
+void hil_nothing(void);
+_Noreturn void hil_parked(void);
+
+/* serve.c, for the assembly */
+_Noreturn void hil_open_level(uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d);
+_Noreturn void hil_serve(void);
+
+/* guards.c */
+void hil_fill(void *start, uint8_t byte, size_t size);
+void hil_guards_before(const struct hil_request *request);
+void hil_guards_after(const struct hil_request *request);
+
+/* meter.c */
+void hil_meter_open(struct hil_meter *meter);
+uint32_t hil_meter_invoke(struct hil_meter *meter, const struct hil_callee *callee, const void *frame,
+                          void *result);
+void hil_meter_close(struct hil_meter *meter);
+
+/* doorbell.c: answer the request just served, and wait for the next if `stay`. */
+void hil_bell_answer(struct hil_bell *bell, bool stay);
+uintptr_t hil_bell_request(const struct hil_bell *bell);
+
+#endif
+#endif
