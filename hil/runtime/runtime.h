@@ -14,8 +14,12 @@
 #define HIL_MAILBOX_LEVEL 0
 #define HIL_MAILBOX_STACK_TOP 1
 #define HIL_MAILBOX_STACK_LIMIT 2
+#define HIL_MAILBOX_USES_FPU 7
 #define HIL_LEVEL_INVOKE_SP 0
 #define HIL_LEVEL_PLATFORM_REGISTER 1
+
+#define HIL_CALLBACKS 32
+#define HIL_WITH_MVE 2 /* as the value of uses_fpu */
 
 #ifndef __ASSEMBLER__
 
@@ -25,10 +29,14 @@
 
 #include "cpu.h"
 
+typedef uint32_t __attribute__((may_alias)) hil_word;
+
 #define HIL_AT(type, address) ((type *)(uintptr_t)(address))
 
 /* Huge as an integer and as a float, so that it cannot hide within a tolerance. */
 #define HIL_POISON 0x7F
+#define HIL_CANARY 0xC0
+#define HIL_CANARY_BYTES 64
 
 enum hil_op {
     HIL_OP_NOTHING,
@@ -39,7 +47,6 @@ enum hil_op {
     HIL_OP_MAP,
     HIL_OP_LAUNCH,
     HIL_OP_PROGRAM,
-    HIL_OP_MEMTEST,
 };
 
 enum hil_flag {
@@ -49,12 +56,11 @@ enum hil_flag {
 
 enum hil_status {
     HIL_PENDING,
-    HIL_DONE,
-    HIL_BAD_ARGUMENT, /* detail: index into `arguments` */
-    HIL_BAD_BUFFER,   /* detail: index into `buffers` */
+    HIL_BAD_MEMORY, /* the host looks for the place itself */
     HIL_BAD_STACK,
     HIL_BAD_REGISTERS, /* detail: a bit for each register, as wire.py lists them */
     HIL_OVER_BUDGET,
+    HIL_DONE = 0x600DD09E, /* no stray store is likely to fake this */
 };
 
 /* The operation's own body follows. */
@@ -85,7 +91,7 @@ struct hil_level {
     uintptr_t invoke_sp;
     uintptr_t platform_register; /* r9, which some firmware reserves */
     struct hil_level *outer;
-    struct hil_request *request;
+    struct hil_request request; /* a copy, out of reach of an overrun argument */
     struct hil_meter *meter;
     uintptr_t stack_limit;
     struct hil_cpu cpu;
@@ -98,6 +104,7 @@ struct hil_mailbox {
     uintptr_t canary; /* the bottom of our stack */
     struct hil_bell *bell;
     uintptr_t may_spin;
+    uintptr_t uses_fpu; /* else we keep off it: an RTOS may not expect an FP context */
 };
 
 extern struct hil_mailbox hil_mailbox;
@@ -112,12 +119,12 @@ void hil_fail(enum hil_status status, uint32_t detail);
 void hil_op_map(void *body);
 void hil_op_launch(void *body);
 void hil_op_program(void *body);
-void hil_op_memtest(void *body);
 
 /* Assembly. Returns a bit for each callee-saved register that the function did not preserve. */
 uint32_t hil_invoke(const struct hil_callee *callee, const void *frame, void *result);
 void hil_nothing(void);
-_Noreturn void hil_parked(void);
+_Noreturn void hil_again(void);
+_Noreturn void hil_park(void);
 
 /* serve.c, for the assembly */
 _Noreturn void hil_open_level(uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d);
@@ -125,14 +132,15 @@ _Noreturn void hil_serve(void);
 
 /* guards.c */
 void hil_fill(void *start, uint8_t byte, size_t size);
-void hil_guards_before(const struct hil_request *request);
-void hil_guards_after(const struct hil_request *request);
+struct hil_seal {
+    uint32_t buffer_count, checksum;
+};
+struct hil_seal hil_guards_before(const struct hil_request *request);
+void hil_guards_after(const struct hil_request *request, struct hil_seal seal);
 
 /* meter.c */
-void hil_meter_open(struct hil_meter *meter);
 uint32_t hil_meter_invoke(struct hil_meter *meter, const struct hil_callee *callee, const void *frame,
                           void *result);
-void hil_meter_close(struct hil_meter *meter);
 
 /* doorbell.c: answer the request just served, and wait for the next if `stay`. */
 void hil_bell_answer(struct hil_bell *bell, bool stay);

@@ -1,0 +1,145 @@
+/* System state and semihosting on Cortex-M. */
+#if defined(__arm__)
+#include "runtime.h"
+
+#define MAINLINE (__ARM_ARCH_ISA_THUMB == 2)
+#define SYST_RVR HIL_REGISTER(0xE000E014)
+#define NVIC_ISER(n) HIL_REGISTER(0xE000E100 + 4 * (n))
+#define CPACR HIL_REGISTER(0xE000ED88)
+#define MPU_CTRL HIL_REGISTER(0xE000ED94)
+#define CONTROL_NPRIV 1u
+#define CONTROL_FPCA 4u
+#define FIRST_FP_BIT 16
+
+#define GET(name) ({ uint32_t value; __asm__ volatile("mrs %0, " #name : "=r"(value)); value; })
+#define SET(name, value) __asm__ volatile("msr " #name ", %0" ::"r"(value) : "memory")
+
+_Noreturn void hil_switch_back(uint32_t primask, uint32_t sp, uint32_t sp_limit, uint32_t mpu_ctrl);
+void hil_fp_save(uint32_t *fpscr_vpr_s);
+void hil_fp_restore(const uint32_t *fpscr_vpr_s);
+void hil_fp_begin(uint32_t fpscr, const uint32_t *sentinels);
+void hil_fp_end(uint32_t *s16_to_s31);
+
+#if MAINLINE
+static const uint32_t fp_sentinels[16] = {
+    0x7FD00010, 0x7FD00011, 0x7FD00012, 0x7FD00013, 0x7FD00014, 0x7FD00015, 0x7FD00016, 0x7FD00017,
+    0x7FD00018, 0x7FD00019, 0x7FD0001A, 0x7FD0001B, 0x7FD0001C, 0x7FD0001D, 0x7FD0001E, 0x7FD0001F,
+};
+#endif
+
+void hil_cpu_save(struct hil_level *level, const uintptr_t entry[4])
+{
+    struct hil_cpu *cpu = &level->cpu;
+    cpu->primask = entry[0], cpu->sp = entry[1], cpu->sp_limit = entry[2], cpu->mpu_ctrl = entry[3];
+    cpu->control = GET(control);
+    level->platform_register = *(const uint32_t *)(hil_mailbox.stack_top - 4); /* hil_enter put r9 there */
+    if (!level->platform_register)
+        level->platform_register = 0x99999999;
+#if MAINLINE
+    cpu->basepri = GET(basepri);
+    cpu->faultmask = GET(faultmask);
+    bool privileged = GET(ipsr) || !(cpu->control & CONTROL_NPRIV);
+    cpu->has_fp = hil_mailbox.uses_fpu && (privileged ? CPACR >> 20 & 3 : cpu->control & CONTROL_FPCA);
+    if (cpu->has_fp)
+        hil_fp_save(&cpu->fpscr);
+#endif
+}
+
+void hil_cpu_begin(const struct hil_cpu *cpu)
+{
+#if MAINLINE
+    if (cpu->has_fp)
+        hil_fp_begin(cpu->fpscr, fp_sentinels);
+    SET(basepri, cpu->basepri);
+    SET(faultmask, cpu->faultmask);
+#endif
+    SET(primask, cpu->primask);
+}
+
+uint32_t hil_cpu_end(const struct hil_cpu *cpu)
+{
+    uint32_t clobbered = 0;
+    __asm__ volatile("cpsid i" ::: "memory");
+#if MAINLINE
+    if (cpu->has_fp) {
+        uint32_t after[16];
+        hil_fp_end(after);
+        for (int i = 0; i < 16; i++)
+            clobbered |= (uint32_t)(after[i] != fp_sentinels[i]) << (FIRST_FP_BIT + i);
+    }
+#else
+    (void)cpu;
+#endif
+    return clobbered;
+}
+
+void hil_cpu_leave(const struct hil_cpu *cpu)
+{
+#if MAINLINE
+    if (cpu->has_fp)
+        hil_fp_restore(&cpu->fpscr);
+    SET(basepri, cpu->basepri);
+    SET(faultmask, cpu->faultmask);
+#endif
+    SET(control, cpu->control);
+    __asm__ volatile("isb");
+    hil_switch_back(cpu->primask, cpu->sp, cpu->sp_limit, cpu->mpu_ctrl);
+}
+
+void hil_cpu_copy(void *to, const void *from, uint32_t size)
+{
+    uint32_t mpu_ctrl = MPU_CTRL;
+    if (mpu_ctrl) {
+        MPU_CTRL = 0;
+        __asm__ volatile("dsb\n isb" ::: "memory");
+    }
+    for (uint32_t i = 0; i < size; i++)
+        ((volatile uint8_t *)to)[i] = ((const uint8_t *)from)[i];
+    if (mpu_ctrl) {
+        MPU_CTRL = mpu_ctrl;
+        __asm__ volatile("dsb\n isb" ::: "memory");
+    }
+}
+
+/* Not SYST_CSR, whose COUNTFLAG a read would clear. */
+bool hil_cpu_timers_run(void)
+{
+    return SYST_RVR || NVIC_ISER(0);
+}
+
+enum { SYS_OPEN = 1, SYS_WRITE = 5, SYS_READ = 6 };
+
+static uint32_t semihost(uint32_t operation, uint32_t a, uint32_t b, uint32_t c)
+{
+    const uint32_t block[3] = {a, b, c};
+    register uint32_t r0 __asm__("r0") = operation;
+    register const uint32_t *r1 __asm__("r1") = block;
+    __asm__ volatile("bkpt 0xab" : "+r"(r0) : "r"(r1) : "memory");
+    return r0;
+}
+
+uint32_t hil_pipe_open(uint32_t fd, bool for_writing)
+{
+    static const char folder[] = "/dev/fd/";
+    char path[20], *end = path + sizeof path - 1;
+    volatile char *at = end;
+    *at = '\0';
+    do
+        *--at = (char)('0' + fd % 10);
+    while (fd /= 10);
+    for (size_t i = sizeof folder - 1; i;)
+        *--at = folder[--i];
+    return semihost(SYS_OPEN, (uintptr_t)at, for_writing ? 5 /* "wb" */ : 1 /* "rb" */, (uint32_t)(end - at));
+}
+
+void hil_pipe_read(uint32_t handle)
+{
+    char bytes[32];
+    semihost(SYS_READ, handle, (uintptr_t)bytes, sizeof bytes);
+}
+
+void hil_pipe_write(uint32_t handle)
+{
+    semihost(SYS_WRITE, handle, (uintptr_t)"!", 1);
+}
+#endif

@@ -1,0 +1,130 @@
+/* The request loop. runtime.h describes the model. */
+#include "runtime.h"
+
+struct hil_mailbox hil_mailbox;
+
+struct copy {
+    uint64_t to, from;
+    uint32_t size;
+};
+
+struct fill {
+    uint32_t address, size, byte;
+};
+
+/* The first failure is the cause; later ones follow from it. */
+void hil_fail(enum hil_status status, uint32_t detail)
+{
+    struct hil_request *request = &hil_mailbox.level->request;
+    if (request->status == HIL_PENDING) {
+        request->status = status;
+        request->detail = detail;
+    }
+}
+
+bool hil_call(const struct hil_callee *callee, const void *frame, void *result)
+{
+    struct hil_level *level = hil_mailbox.level;
+    struct hil_meter *meter = level->meter;
+    uintptr_t program_sp = level->invoke_sp; /* a program's calls nest in the program's own */
+    uint32_t clobbered;
+    if (meter) {
+        level->meter = NULL; /* a program is timed whole, not call by call */
+        clobbered = hil_meter_invoke(meter, callee, frame, result);
+        level->meter = meter;
+    } else {
+        clobbered = hil_invoke(callee, frame, result);
+    }
+    level->invoke_sp = program_sp;
+    if (clobbered && level->request.flags & HIL_GUARDED)
+        hil_fail(HIL_BAD_REGISTERS, clobbered);
+    return level->request.status == HIL_PENDING;
+}
+
+static void call_program(void *body)
+{
+    const struct hil_callee callee = {(uintptr_t)hil_op_program, 0, 0};
+    uintptr_t frame[(HIL_CORE_BYTES + HIL_RESULT_BYTES) / sizeof(uintptr_t)];
+    frame[0] = (uintptr_t)body;
+    hil_call(&callee, frame, frame);
+}
+
+static void run_code(struct hil_level *level, void *body)
+{
+    const struct hil_request *request = &level->request;
+    level->meter = HIL_AT(struct hil_meter, request->meter);
+    struct hil_seal seal = hil_guards_before(request);
+    hil_cpu_begin(&level->cpu);
+    switch (request->op) {
+    case HIL_OP_CALL: /* the result replaces the body, so that the reply is one short read */
+        hil_call(body, (struct hil_callee *)body + 1, body);
+        break;
+    case HIL_OP_MAP:
+        hil_op_map(body);
+        break;
+    case HIL_OP_LAUNCH:
+        hil_op_launch(body);
+        break;
+    case HIL_OP_PROGRAM:
+        call_program(body);
+        break;
+    }
+    uint32_t clobbered = hil_cpu_end(&level->cpu);
+    hil_guards_after(request, seal);
+    if (clobbered && request->flags & HIL_GUARDED)
+        hil_fail(HIL_BAD_REGISTERS, clobbered);
+}
+
+static void run(struct hil_level *level, struct hil_request *request)
+{
+    void *body = request + 1;
+    const struct copy *copy = body;
+    const struct fill *fill = body;
+    for (size_t i = 0; i < sizeof *request / 4; i++) /* volatile, or this would become a call of memcpy */
+        ((volatile hil_word *)&level->request)[i] = ((hil_word *)request)[i];
+    if (request->poison_size)
+        hil_fill(HIL_AT(void, request->poison), HIL_POISON, request->poison_size);
+    switch (request->op) {
+    case HIL_OP_NOTHING:
+        break;
+    case HIL_OP_LEAVE:
+        hil_mailbox.level = level->outer;
+        hil_cpu_leave(&level->cpu);
+    case HIL_OP_COPY:
+        hil_cpu_copy(HIL_AT(void, copy->to), HIL_AT(void, copy->from), copy->size);
+        break;
+    case HIL_OP_FILL:
+        hil_fill(HIL_AT(void, fill->address), (uint8_t)fill->byte, fill->size);
+        break;
+    default:
+        run_code(level, body);
+    }
+    hil_fail(HIL_DONE, 0);
+    request->detail = level->request.detail;
+    request->status = level->request.status;
+}
+
+void hil_serve(void)
+{
+    struct hil_request *request = HIL_AT(struct hil_request, hil_mailbox.request);
+    for (bool rung = false;; rung = true) {
+        bool stay = request->flags & HIL_STAY;
+        run(hil_mailbox.level, request);
+        if (stay || rung)
+            hil_bell_answer(hil_mailbox.bell, stay);
+        if (!stay)
+            hil_park();
+        request = HIL_AT(struct hil_request, hil_bell_request(hil_mailbox.bell));
+    }
+}
+
+void hil_open_level(uintptr_t a, uintptr_t b, uintptr_t c, uintptr_t d)
+{
+    const uintptr_t entry[4] = {a, b, c, d};
+    struct hil_level level; /* hil_again restarts the stack just below it */
+    level.outer = hil_mailbox.level;
+    level.stack_limit = hil_mailbox.stack_limit;
+    hil_cpu_save(&level, entry);
+    hil_mailbox.level = &level;
+    hil_again();
+}
