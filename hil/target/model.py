@@ -76,6 +76,31 @@ class SerialSettings:
 
 
 @dataclass(frozen=True)
+class PowerSettings:
+    """How to power-cycle a board: a command, or a serial port's modem line."""
+
+    command: tuple[str, ...] = ()
+    line: str | None = None  # "dtr" or "rts"; asserting it cuts the power
+    invert: bool = False  # releasing the line cuts the power
+    port: str | None = None  # the port that has the line; None is the console's
+    off_s: float = 1.0  # how long the line holds the power off
+    settle_s: float = 10.0  # how long the probe may take to come back
+
+
+@dataclass(frozen=True)
+class LockSettings:
+    id: str | None = None  # None is the probe's ID, or the gdb server's address
+    timeout_s: float = 600.0
+
+
+@dataclass(frozen=True)
+class LabgridSettings:
+    coordinator: str | None = None  # None is LG_COORDINATOR, or labgrid's default on loopback
+    place: str | None = None
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Target:
     """What to run on: a backend, a CPU and a memory map."""
 
@@ -99,6 +124,12 @@ class Target:
         default_factory=dict
     )  # the section named after a third party's backend
     path: Path | None = None
+    description: str = ""
+    absent_features: frozenset[str] = frozenset()  # those that the file sets to false
+    power: PowerSettings | None = None
+    lock: LockSettings = LockSettings()
+    labgrid: LabgridSettings | None = None
+    pool: tuple[Target, ...] = ()  # interchangeable boards, each a complete target of the same name
 
     @property
     def is_cortex_m(self) -> bool:
@@ -112,3 +143,8 @@ class Target:
         """The declared region that holds the whole range."""
         regions = (*self.memory.values(), *self.scratch.values())
         return next((region for region in regions if region.contains(address, size)), None)
+
+    @property
+    def board_id(self) -> str | None:
+        """What tells this board from the others. None for an emulator, or when the probe is not named."""
+        return self.lock.id or {"pyocd": self.pyocd.probe, "gdb": self.gdb.address}.get(self.backend) or None
