@@ -1,0 +1,418 @@
+"""A linked ELF file: what to load, for which CPU, and its symbol table.
+
+The file is read once, whole, so a rebuild cannot change it under a running test. It is parsed with
+`struct`: importing pyelftools takes longer than everything that a warm test run needs from here.
+"""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+import os
+import stat
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from hil.errors import BuildError
+from hil.symbols.attributes import ArmAttributes
+from hil.symbols.cursor import DAMAGE, ByteOrder, c_string
+
+MAX_SECTION_BYTES = 2 << 30  # of a debug section, once decompressed
+
+_MAGIC = b"\x7fELF"
+_LINKED_TYPES = (2, 3)  # ET_EXEC, ET_DYN
+_MACHINES = {
+    3: "x86",
+    8: "mips",
+    40: "arm",
+    62: "x86_64",
+    83: "avr",
+    94: "xtensa",
+    183: "aarch64",
+    243: "riscv",
+}
+_PT_LOAD = 1
+_SHT_SYMTAB, _SHT_NOBITS, _SHT_DYNSYM, _SHT_ARM_ATTRIBUTES = 2, 8, 11, 0x70000003
+_SHF_WRITE, _SHF_ALLOC, _SHF_EXECINSTR, _SHF_TLS, _SHF_COMPRESSED = 1, 2, 4, 0x400, 0x800
+_STT_OBJECT, _STT_FUNC, _STT_SECTION, _STT_FILE, _STT_TLS = 1, 2, 3, 4, 6
+_STB_WEAK = 2
+_SHN_XINDEX = 0xFFFF
+_EF_ARM_ABI_FLOAT_HARD = 0x400
+_ELFCOMPRESS_ZLIB = 1
+_VECTOR_SYMBOLS = (
+    "__Vectors",
+    "__isr_vector",
+    "g_pfnVectors",
+    "_vector_table",
+    "__vector_table",
+    "__vectors",
+)
+
+SymbolKind = Literal["function", "object", "other"]
+_KINDS: dict[int, SymbolKind] = {_STT_FUNC: "function", _STT_OBJECT: "object"}
+
+
+class Segment(NamedTuple):
+    """A PT_LOAD entry. `size` is its size in memory, which may exceed that of `data`."""
+
+    load_address: int
+    address: int
+    data: bytes
+    size: int
+    writable: bool
+    executable: bool
+
+
+class Section(NamedTuple):
+    name: str
+    address: int
+    size: int
+    writable: bool
+    executable: bool
+    has_data: bool
+
+
+class ElfSymbol(NamedTuple):
+    """A defined symbol. A function's address keeps its Thumb bit."""
+
+    name: str
+    address: int
+    size: int
+    kind: SymbolKind
+    is_global: bool
+    is_weak: bool = False
+    thread_local: bool = False  # then `address` is only an offset
+    file: str | None = None  # of a local symbol: the name of its source file, without folders
+
+
+class _SectionHeader(NamedTuple):
+    name_offset: int
+    type: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+
+
+def is_linked_elf(path: str | os.PathLike[str]) -> bool:
+    """Is this an executable or shared object, as against a source, object or archive?"""
+    try:
+        header = _read_regular_file(Path(path), 18)
+    except (OSError, ValueError):
+        return False
+    if not header.startswith(_MAGIC):
+        return False
+    # One that is cut short counts, so that ElfFile gets to say so.
+    return (
+        len(header) < 18
+        or int.from_bytes(header[16:], "big" if header[5] == 2 else "little") in _LINKED_TYPES
+    )
+
+
+def _read_regular_file(path: Path, size: int = -1) -> bytes:
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for ever
+        raise ValueError("not a regular file")
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+class ElfFile:
+    """Raises `BuildError` if the file is missing, truncated, damaged or not a linked ELF file."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        try:
+            self._data = _read_regular_file(self.path)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise BuildError(f"cannot read {self.path}: {reason}; give the path of an ELF file") from error
+        if not self._data.startswith(_MAGIC):
+            raise BuildError(f"{self.path} is not an ELF file; give the linker's output")
+        try:
+            self._parse()
+        except DAMAGE as error:
+            raise self._damaged(error) from error
+
+    def __repr__(self) -> str:
+        return f"<ElfFile {self.path}>"
+
+    def _damaged(self, reason: object) -> BuildError:
+        return BuildError(f"{self.path} is damaged ({reason}); build or copy it again")
+
+    def _slice(self, offset: int, size: int) -> bytes:
+        self._check_extent(offset, size)
+        return self._data[offset : offset + size]
+
+    def _check_extent(self, offset: int, size: int) -> None:
+        if size and offset + size > len(self._data):
+            raise BuildError(
+                f"{self.path} is truncated: it has {len(self._data)} bytes, and its headers describe at "
+                f"least {offset + size}; build or copy it again"
+            )
+
+    def _records(self, layout: str, offset: int, count: int = 1) -> Iterator[tuple[Any, ...]]:
+        record = struct.Struct(("<" if self.byte_order == "little" else ">") + layout)
+        return record.iter_unpack(self._slice(offset, count * record.size))
+
+    def _parse(self) -> None:
+        elf_class, encoding = self._slice(4, 2)
+        if elf_class not in (1, 2) or encoding not in (1, 2):
+            raise ValueError("unknown word size or byte order")
+        self.word_size: int = 4 * elf_class
+        self.byte_order: ByteOrder = "little" if encoding == 1 else "big"
+        (header,) = self._records("HH4xIIII4xH2xHH" if elf_class == 1 else "HH4xQQQI4xH2xHH", 16)
+        kind, machine, entry, segments_at, sections_at, flags, segment_count, section_count, names = header
+        if kind not in _LINKED_TYPES:
+            raise BuildError(f"{self.path} is not a linked program (its ELF type is {kind}); link it first")
+        self.machine: str = _MACHINES.get(machine, f"ELF machine {machine}")
+        self.entry: int = entry
+        self._parse_sections(sections_at, section_count, names)
+        self._parse_segments(segments_at, segment_count)
+        self._parse_attributes(flags)
+        self.stripped: bool = self._header_of_type(_SHT_SYMTAB) is None
+
+    def _parse_sections(self, offset: int, count: int, names_index: int) -> None:
+        layout = "7I12x" if self.word_size == 4 else "IIQQQQI20x"
+        if offset and (count == 0 or names_index == _SHN_XINDEX):  # too large for the file header's fields
+            first = _SectionHeader(*next(self._records(layout, offset)))
+            count, names_index = (
+                count or first.size,
+                first.link if names_index == _SHN_XINDEX else names_index,
+            )
+        self._headers = [
+            _SectionHeader(*row) for row in self._records(layout, offset, count if offset else 0)
+        ]
+        for header in self._headers[1:]:
+            if header.type != _SHT_NOBITS:
+                self._check_extent(header.offset, header.size)
+        names = self._contents(self._headers[names_index]) if self._headers else b""
+        named = [(c_string(names, header.name_offset), header) for header in self._headers[1:]]
+        self._named = dict(named)
+        self._allocated = [
+            (name, header)
+            for name, header in named
+            if header.flags & _SHF_ALLOC and header.size
+            if not (header.flags & _SHF_TLS and header.type == _SHT_NOBITS)  # .tbss takes no addresses
+        ]
+        self.sections: Sequence[Section] = tuple(
+            Section(
+                name,
+                header.address,
+                header.size,
+                writable=bool(header.flags & _SHF_WRITE),
+                executable=bool(header.flags & _SHF_EXECINSTR),
+                has_data=header.type != _SHT_NOBITS,
+            )
+            for name, header in self._allocated
+        )
+
+    def _parse_segments(self, table: int, count: int) -> None:
+        segments = []
+        self._segment_offsets: list[int] = []
+        for row in self._records("7I4x" if self.word_size == 4 else "II5Q8x", table, count):
+            if self.word_size == 4:
+                kind, offset, address, load_address, file_size, size, flags = row
+            else:
+                kind, flags, offset, address, load_address, file_size, size = row
+            if kind == _PT_LOAD:
+                data = self._slice(offset, file_size)
+                segments.append(Segment(load_address, address, data, size, bool(flags & 2), bool(flags & 1)))
+                self._segment_offsets.append(offset)
+        self.segments: Sequence[Segment] = tuple(segments)
+
+    def _parse_attributes(self, flags: int) -> None:
+        self.architecture: str | None = self.machine
+        self.float_abi: Literal["soft", "softfp", "hard"] = "hard"
+        self.uses_fpu: bool = True
+        if self.machine == "arm":
+            header = self._header_of_type(_SHT_ARM_ATTRIBUTES)
+            attributes = ArmAttributes(self._contents(header) if header else b"", self.byte_order)
+            hard = attributes.floats_in_fp_registers or bool(flags & _EF_ARM_ABI_FLOAT_HARD)
+            self.architecture = attributes.architecture
+            self.uses_fpu = hard or attributes.uses_fpu
+            self.float_abi = "hard" if hard else "softfp" if self.uses_fpu else "soft"
+
+    def _header_of_type(self, kind: int) -> _SectionHeader | None:
+        return next((header for header in self._headers if header.type == kind), None)
+
+    def _contents(self, header: _SectionHeader) -> bytes:
+        return b"" if header.type == _SHT_NOBITS else self._slice(header.offset, header.size)
+
+    @cached_property
+    def digest(self) -> str:
+        """The file's SHA-256, in hex."""
+        return hashlib.sha256(self._data).hexdigest()
+
+    def section_data(self, name: str) -> bytes:
+        """The contents of any section, decompressed; empty if there is none."""
+        header = self._named.get(name)
+        if header is None:
+            return b""
+        data = self._contents(header)
+        if not header.flags & _SHF_COMPRESSED:
+            return data
+        if int.from_bytes(data[:4], self.byte_order) != _ELFCOMPRESS_ZLIB:
+            raise BuildError(
+                f"{self.path}: {name} is not compressed with zlib; link with -gz=zlib or -gz=none"
+            )
+        try:
+            return zlib.decompressobj().decompress(data[3 * self.word_size :], MAX_SECTION_BYTES)
+        except zlib.error as error:
+            raise self._damaged(f"{name}: {error}") from error
+
+    def section_at(self, address: int) -> Section | None:
+        return next((s for s in self.sections if s.address <= address < s.address + s.size), None)
+
+    def read(self, address: int, size: int) -> bytes:
+        """What the file holds for this run-time address; short or empty where it holds nothing."""
+        for _, header in self._allocated:
+            start = address - header.address
+            if header.type != _SHT_NOBITS and 0 <= start < header.size:
+                return self._slice(header.offset + start, min(size, header.size - start))
+        return b""
+
+    def _load_address(self, header: _SectionHeader) -> int:
+        for offset, segment in zip(self._segment_offsets, self.segments, strict=True):
+            if offset <= header.offset and header.offset + header.size <= offset + len(segment.data):
+                return segment.load_address + header.offset - offset
+        return header.address
+
+    @cached_property
+    def chunks(self) -> Sequence[tuple[int, bytes]]:
+        """What to flash, by load address. Segments may also cover the ELF header, or a bootloader's place."""
+        if self._headers:
+            loaded = (header for _, header in self._allocated if header.type != _SHT_NOBITS)
+            parts = [(self._load_address(header), self._contents(header)) for header in loaded]
+        else:
+            parts = [(segment.load_address, segment.data) for segment in self.segments if segment.data]
+        merged: list[tuple[int, bytearray]] = []
+        end = -1
+        for address, data in sorted(parts):
+            if address < end:
+                raise self._damaged(f"two sections load at {address:#x}")
+            if address > end:
+                merged.append((address, bytearray()))
+            merged[-1][1].extend(data)
+            end = address + len(data)
+        return tuple((address, bytes(data)) for address, data in merged)
+
+    @cached_property
+    def vector_table(self) -> int | None:
+        """The load address of the Cortex-M vector table, found by its name or its contents."""
+        if self.machine != "arm":
+            return None
+        named = {header.address for name, header in self._allocated if "vec" in name.lower()}
+        named |= {symbol.address for name in _VECTOR_SYMBOLS if (symbol := self.symbol(name))}
+        found = []
+        for _, header in self._allocated:
+            inside = {address for address in named if 0 <= address - header.address < header.size}
+            for address in {header.address, *inside}:
+                words = self.read(address, 8)
+                stack, reset = (int.from_bytes(word, self.byte_order) for word in (words[:4], words[4:]))
+                if len(words) < 8 or stack % 4 or not reset & 1 or not self.is_code(reset):
+                    continue
+                is_entry = reset == self.entry | 1
+                if address in named or (address % 128 == 0 and (is_entry or not header.flags & _SHF_WRITE)):
+                    load_address = self._load_address(header) + address - header.address
+                    found.append((address not in named, not is_entry, load_address))
+        return min(found)[2] if found else None
+
+    def is_code(self, address: int) -> bool:
+        return any(s.executable and s.address <= address < s.address + s.size for s in self.sections)
+
+    def code_address(self, address: int) -> int:
+        """The address without its Thumb bit."""
+        return address & ~1 if self.machine == "arm" else address
+
+    @cached_property
+    def symbols(self) -> Sequence[ElfSymbol]:
+        table = self._header_of_type(_SHT_SYMTAB) or self._header_of_type(_SHT_DYNSYM)
+        try:
+            return tuple(self._read_symbols(table)) if table else ()
+        except DAMAGE as error:
+            raise self._damaged(f"symbol table: {error}") from error
+
+    def _read_symbols(self, table: _SectionHeader) -> Iterator[ElfSymbol]:
+        names = self._contents(self._headers[table.link])
+        if self.word_size == 4:
+            rows = self._records("IIIBxH", table.offset, table.size // 16)
+        else:
+            wide = self._records("IBxHQQ", table.offset, table.size // 24)
+            rows = ((name, value, size, info, section) for name, info, section, value, size in wide)
+        file = None
+        for name_offset, address, size, info, section in rows:
+            kind, binding = info & 15, info >> 4
+            if kind == _STT_FILE:
+                file = c_string(names, name_offset).replace("\\", "/").rpartition("/")[2] or None
+            elif (
+                section and kind != _STT_SECTION and names[name_offset] not in b"\0$"
+            ):  # $t, $d: mapping symbols
+                yield ElfSymbol(
+                    c_string(names, name_offset),
+                    address,
+                    size,
+                    _KINDS.get(kind, "other"),
+                    binding != 0,
+                    binding == _STB_WEAK,
+                    kind == _STT_TLS,
+                    None if binding else file,
+                )
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[ElfSymbol]]:
+        by_name: dict[str, list[ElfSymbol]] = {}
+        for symbol in self.symbols:
+            by_name.setdefault(symbol.name, []).append(symbol)
+        return by_name
+
+    def symbols_named(self, name: str) -> Sequence[ElfSymbol]:
+        return self._by_name.get(name, ())
+
+    def symbol(self, name: str) -> ElfSymbol | None:
+        """The global of that name, or else the first local."""
+        return max(self.symbols_named(name), key=lambda symbol: symbol.is_global, default=None)
+
+    @cached_property
+    def _by_address(self) -> tuple[list[int], list[ElfSymbol]]:
+        """One symbol for each start address. Among aliases, the name that a reader would expect."""
+        best: dict[int, ElfSymbol] = {}
+        for symbol in self.symbols:
+            is_label = symbol.kind == "other" and not symbol.size
+            if symbol.thread_local or (is_label and not (symbol.is_global and self.is_code(symbol.address))):
+                continue
+            start = self.code_address(symbol.address) if symbol.kind == "function" else symbol.address
+            if start not in best or _preference(symbol) > _preference(best[start]):
+                best[start] = symbol
+        starts, end = [], 0
+        for start in sorted(best):
+            if best[start].size or start >= end:  # a label inside a function does not end that function
+                starts.append(start)
+                end = max(end, start + best[start].size)
+        return starts, [best[start] for start in starts]
+
+    def symbol_at(self, address: int) -> ElfSymbol | None:
+        """The function or object that covers an address. Code with no stated size reaches the next symbol."""
+        starts, symbols = self._by_address
+        last = bisect.bisect_right(starts, address) - 1
+        for index in range(last, max(last - 4, -1), -1):  # an assembly function may have entry points inside
+            if address < starts[index] + symbols[index].size:
+                return symbols[index]
+        if last < 0 or symbols[last].size or symbols[last].kind == "object":
+            return None
+        in_same_code = self.is_code(address) and self.section_at(starts[last]) == self.section_at(address)
+        return symbols[last] if in_same_code else None
+
+
+def _preference(symbol: ElfSymbol) -> tuple[bool, ...]:
+    return (
+        symbol.size > 0,
+        symbol.kind != "other",
+        not symbol.is_weak,
+        symbol.name[0] != "_",
+        symbol.is_global,
+    )
