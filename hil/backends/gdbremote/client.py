@@ -1,0 +1,167 @@
+"""Requests and replies of the gdb remote protocol, in all-stop mode. Knows nothing of any CPU.
+
+One request is outstanding at a time, except with QEMU, whose stub takes a batch in one write. QEMU is never
+sent an acknowledgement: the next packet serves as one, and any byte that arrives late halts the guest.
+"""
+
+from __future__ import annotations
+
+import binascii
+import time
+from collections.abc import Callable, Sequence
+
+from hil.backends.gdbremote import codec
+from hil.backends.gdbremote.codec import Exited, HostCall, ProtocolError, Stopped
+from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S, Transport
+
+#: The most that a description or a monitor command's output may hold.
+MAX_DOCUMENT = 4 << 20
+_BATCH = 16  # packets in flight; their replies fit any socket's buffer
+_PACKET_OVERHEAD = 40
+_EPERM = 1
+
+
+class Client:
+    def __init__(self, transport: Transport, on_output: Callable[[bytes], None]) -> None:
+        self.transport = transport
+        self._on_output = on_output
+        self._unanswered = 0
+        self._interrupting = False
+        transport.send([b"qSupported:swbreak+;hwbreak+;xmlRegisters=arm"])
+        while (reply := transport.receive())[:1] in (b"S", b"T", b"O") and b"=" not in reply:
+            pass  # a running target announces that our connection has stopped it
+        self.features = codec.parse_features(reply)
+        packet_size = min(codec.number(self.features.get(b"PacketSize", b"190")), 1 << 15)
+        #: Bytes of memory in one packet: whole words, so that each access stays aligned.
+        self.chunk = max((packet_size - _PACKET_OVERHEAD) // 2 & ~3, 4)
+        self.is_qemu = self.request(b"qqemu.sstepbits").startswith(b"ENABLE=")
+        if self.is_qemu or (
+            b"QStartNoAckMode" in self.features and self.request(b"QStartNoAckMode") == b"OK"
+        ):
+            transport.acks = False
+
+    def request(self, payload: bytes, timeout_s: float = REPLY_TIMEOUT_S) -> bytes:
+        self._send([payload])
+        return self._reply(timeout_s)
+
+    def requests(self, payloads: Sequence[bytes]) -> list[bytes]:
+        if not self.is_qemu:
+            return [self.request(payload) for payload in payloads]
+        replies: list[bytes] = []
+        for start in range(0, len(payloads), _BATCH):
+            batch = payloads[start : start + _BATCH]
+            self._send(batch)
+            replies += [self._reply() for _ in batch]
+        return replies
+
+    def read(self, address: int, size: int) -> bytes | None:
+        """None if the server cannot read all of it."""
+        spans = [
+            (at, min(self.chunk, address + size - at)) for at in range(address, address + size, self.chunk)
+        ]
+        data = bytearray()
+        for start in range(0, len(spans), _BATCH):
+            batch = spans[start : start + _BATCH]
+            for (at, length), reply in zip(batch, self.requests([b"m%x,%x" % s for s in batch]), strict=True):
+                if not reply or codec.is_error(reply):
+                    return None
+                part = codec.unhex(reply)
+                if len(part) > length:
+                    raise ProtocolError(f"more than the {length} bytes asked for", reply)
+                data += part
+                while len(part) < length:  # a server may give less
+                    at, length = at + len(part), length - len(part)
+                    reply = self.request(b"m%x,%x" % (at, length))
+                    if not reply or codec.is_error(reply):
+                        return None
+                    data += (part := codec.unhex(reply)[:length])
+        return bytes(data)
+
+    def write(self, address: int, data: bytes) -> bool:
+        return all(reply == b"OK" for reply in self.requests(self.write_packets(address, data)))
+
+    def write_packets(self, address: int, data: bytes) -> list[bytes]:
+        parts = ((address + at, data[at : at + self.chunk]) for at in range(0, len(data), self.chunk))
+        return [b"M%x,%x:%b" % (at, len(part), binascii.hexlify(part)) for at, part in parts]
+
+    def document(self, kind: str, annex: str = "") -> bytes | None:
+        """An XML description, such as "features" or "memory-map". None if the server has none."""
+        if b"qXfer:%b:read" % kind.encode() not in self.features:
+            return None
+        text = b""
+        while len(text) <= MAX_DOCUMENT:
+            reply = self.request(f"qXfer:{kind}:read:{annex}:{len(text):x},{self.chunk:x}".encode())
+            if reply[:1] not in (b"l", b"m") or reply == b"m":
+                return None
+            text += codec.unescape(reply[1:])
+            if reply[:1] == b"l":
+                return text
+        raise ProtocolError(f"a description of over {MAX_DOCUMENT} bytes", text)
+
+    def monitor(self, command: str) -> tuple[bool, str]:
+        """Run a monitor command. Gives whether the server accepted it, and its output."""
+        output = bytearray()
+        self._send([b"qRcmd," + binascii.hexlify(command.encode())])
+        reply = self._reply(on_output=output.extend)
+        accepted = bool(reply) and not codec.is_error(reply)
+        if accepted and reply != b"OK":
+            output += codec.unhex(reply)
+        return accepted, output.decode(errors="replace")
+
+    def run(self, action: bytes, before: Sequence[bytes] = ()) -> list[bytes]:
+        """Start the core with b"c" or b"s". Gives the replies to the requests that go `before` that."""
+        self._interrupting = False
+        replies, batched = ([], before) if self.is_qemu else (self.requests(before), ())
+        self._send([*batched, action])
+        self._unanswered -= 1  # its stop reply is `wait`'s business
+        return replies + [self._reply() for _ in batched]
+
+    def interrupt(self) -> None:
+        self._interrupting = True
+        self.transport.interrupt()
+
+    def wait(self, timeout_s: float) -> Stopped | Exited | None:
+        """Wait for the core to stop, and serve its console output. None may come early, as from `poll`."""
+        deadline = time.monotonic() + timeout_s
+        while self._unanswered:
+            self._reply()
+        while (packet := self.transport.poll(timeout_s)) is not None:
+            if codec.is_output(packet):
+                self._on_output(codec.unhex(packet[1:]))
+            elif isinstance(stop := codec.parse_stop(packet), HostCall):
+                # The server is deaf to an interrupt during a call; the reply carries it instead.
+                self.transport.send([self._serve(stop) + (b",C" if self._interrupting else b"")])
+            else:
+                return stop
+            if (timeout_s := deadline - time.monotonic()) <= 0:
+                break
+        return None
+
+    def _serve(self, call: HostCall) -> bytes:
+        """The firmware gets a console, and none of the host's files."""
+        console = bool(call.arguments) and call.arguments[0].lstrip(b"0") in (b"", b"1", b"2")
+        if console and call.name == b"write" and len(call.arguments) == 3:
+            size = min(codec.number(call.arguments[2]), MAX_DOCUMENT)
+            if (data := self.read(codec.number(call.arguments[1]), size)) is not None:
+                self._on_output(data)
+                return b"F%x,0" % size
+        if console and call.name in (b"isatty", b"read", b"close"):
+            return b"F%x,0" % (call.name == b"isatty")
+        return b"F-1,%x" % _EPERM
+
+    def _send(self, payloads: Sequence[bytes]) -> None:
+        while self._unanswered:  # left by a KeyboardInterrupt
+            self._reply()
+        self._unanswered = len(payloads)
+        self.transport.send(payloads)
+
+    def _reply(
+        self, timeout_s: float = REPLY_TIMEOUT_S, on_output: Callable[[bytes], None] | None = None
+    ) -> bytes:
+        deadline = time.monotonic() + timeout_s
+        while codec.is_output(reply := self.transport.receive(timeout_s)):
+            (on_output or self._on_output)(codec.unhex(reply[1:]))
+            if time.monotonic() > deadline:
+                raise self.transport.fail(f"sent only console text for {timeout_s:g} s")
+        self._unanswered -= 1
+        return reply

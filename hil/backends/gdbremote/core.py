@@ -1,0 +1,172 @@
+"""A Cortex-M core's memory, registers and execution, as a gdb server presents them.
+
+The general registers are read once for each halt. Writes to them are held back and sent with the packet
+that starts the core, so a register that is changed and changed back costs nothing.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+
+from hil.backends.gdbremote import codec
+from hil.backends.gdbremote.client import Client
+from hil.backends.gdbremote.codec import Exited, ProtocolError, Stopped
+from hil.backends.gdbremote.descriptions import Register, parse_registers
+from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S
+from hil.errors import ArgumentError, DeviceUnavailable, Unsupported
+from hil.target.model import Target
+
+GENERAL = (*(f"r{n}" for n in range(13)), "sp", "lr", "pc", "xpsr")
+THUMB = 1 << 24
+IPSR = 0x1FF
+# Some servers show four special registers only as the bytes of one.
+_PACKED = {"primask": 0, "basepri": 8, "faultmask": 16, "control": 24}
+_PACKED_NAME = "cfbp"
+
+
+class Core:
+    #: True where a watchpoint stops the core ahead of the writing instruction.
+    stops_before_write = False
+
+    def __init__(self, client: Client, target: Target) -> None:
+        self.client = client
+        self.target = target
+        self._layout = parse_registers(lambda name: client.document("features", name))
+        if missing := [name for name in GENERAL if name not in self._layout]:
+            raise DeviceUnavailable(
+                f"{client.transport.name} does not describe a Cortex-M core (its target.xml has no "
+                f"{', '.join(missing[:3])}); check which device it serves"
+            )
+        self._values: dict[str, int] = {}
+        self._changes: dict[str, int] = {}
+
+    def read(self, address: int, size: int) -> bytes:
+        data = self.client.read(address, size)
+        if data is None:
+            raise ArgumentError(f"cannot read {size} bytes at {address:#010x}: nothing answers there")
+        return data
+
+    def write(self, address: int, data: bytes) -> None:
+        if not self.client.write(address, data):
+            raise ArgumentError(f"cannot write {len(data)} bytes at {address:#010x}: nothing answers there")
+
+    def read_word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 4), "little")
+
+    def write_word(self, address: int, value: int) -> None:
+        self.write(address, value.to_bytes(4, "little"))
+
+    def get(self, name: str) -> int:
+        if name in self._changes:
+            return self._changes[name]
+        if name in GENERAL:
+            if not self._values:
+                self._read_general()
+            return self._values[name]
+        self.flush()  # sp is another name for msp or psp
+        if name in self._layout:
+            return self._fetch(name)
+        if part := self._part_of(name):
+            whole, shift, mask = part
+            return self._fetch(whole) >> shift & mask
+        return self._get_hidden(name)
+
+    def set(self, name: str, value: int) -> None:
+        bits = 8 * self._layout[name].size if name in self._layout else 32
+        if not 0 <= value < 1 << max(bits, 32):
+            raise ArgumentError(f"{value:#x} does not fit the register {name}")
+        if name in GENERAL:
+            self._changes[name] = value & ~1 if name == "pc" else value
+            return
+        self.flush()
+        if name in self._layout:
+            self._store({name: value})
+        elif part := self._part_of(name):
+            whole, shift, mask = part
+            self._store({whole: self._fetch(whole) & ~(mask << shift) | (value & mask) << shift})
+        else:
+            self._set_hidden(name, value)
+        self._values = {}
+
+    def flush(self) -> None:
+        """Send the writes that were held back."""
+        if changes := self._take_changes():
+            self._store(changes)
+            self._values = {}
+
+    def forget(self) -> None:
+        """The registers have changed behind our back, as in a reset."""
+        self._values, self._changes = {}, {}
+
+    def start(self, action: bytes = b"c", before: Sequence[bytes] = ()) -> None:
+        changes = self._take_changes()
+        self._values = {}
+        replies = self.client.run(action, [*before, *self._write_packets(changes)])
+        if refusal := next((reply for reply in replies if reply != b"OK"), None):
+            raise self.client.transport.fail(f"refused to prepare the core for running ({refusal!r})")
+
+    def step(self) -> Stopped | Exited:
+        self.start(b"s")
+        return self.await_stop()
+
+    def await_stop(self) -> Stopped | Exited:
+        """Wait for a stop that is due."""
+        deadline = time.monotonic() + REPLY_TIMEOUT_S
+        while (stop := self.client.wait(deadline - time.monotonic())) is None:
+            if time.monotonic() >= deadline:
+                raise self.client.transport.fail(f"did not stop the core within {REPLY_TIMEOUT_S:g} s")
+        return stop
+
+    def interrupted(self) -> None:
+        """Note that the core was stopped from outside, and so perhaps in its sleep."""
+
+    def _get_hidden(self, name: str) -> int:
+        raise Unsupported(f"{self.client.transport.name} has no register '{name}' for this {self.target.cpu}")
+
+    def _set_hidden(self, name: str, value: int) -> None:
+        raise Unsupported(f"{self.client.transport.name} has no register '{name}' for this {self.target.cpu}")
+
+    def _part_of(self, name: str) -> tuple[str, int, int] | None:
+        """The register that holds this one, with the shift and mask."""
+        if name[:1] == "s" and name[1:].isdecimal() and (double := f"d{int(name[1:]) // 2}") in self._layout:
+            return double, 32 * (int(name[1:]) % 2), 0xFFFFFFFF
+        if name in _PACKED and _PACKED_NAME in self._layout:
+            return _PACKED_NAME, _PACKED[name], 0xFF
+        return None
+
+    def _take_changes(self) -> dict[str, int]:
+        changes, self._changes = self._changes, {}
+        return {name: value for name, value in changes.items() if self._values.get(name) != value}
+
+    def _read_general(self) -> None:
+        reply = self.client.request(b"g")
+        values = {}
+        for name in GENERAL:
+            register = self._layout[name]
+            digits = reply[2 * register.offset : 2 * (register.offset + register.size)]
+            is_there = len(digits) == 2 * register.size and b"x" not in digits and not codec.is_error(reply)
+            values[name] = int.from_bytes(codec.unhex(digits), "little") if is_there else self._fetch(name)
+        self._values = values
+
+    def _fetch(self, name: str) -> int:
+        register = self._layout[name]
+        reply = self.client.request(b"p%x" % register.number)
+        if not reply or codec.is_error(reply) or b"x" in reply:
+            raise Unsupported(f"{self.client.transport.name} cannot read the register {name} now")
+        if len(reply) < 2 * register.size:
+            raise ProtocolError(f"too short a value for {name}", reply)
+        return int.from_bytes(codec.unhex(reply), "little")
+
+    def _store(self, values: Mapping[str, int]) -> None:
+        for name, reply in zip(values, self.client.requests(self._write_packets(values)), strict=True):
+            if reply != b"OK":
+                raise Unsupported(f"{self.client.transport.name} cannot write the register {name}")
+
+    def _write_packets(self, values: Mapping[str, int]) -> list[bytes]:
+        return [_write_packet(self._layout[name], value) for name, value in values.items()]
+
+
+def _write_packet(register: Register, value: int) -> bytes:
+    value &= (1 << 8 * register.size) - 1
+    return b"P%x=%b" % (register.number, value.to_bytes(register.size, "little").hex().encode())

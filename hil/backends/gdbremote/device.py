@@ -1,0 +1,240 @@
+"""Run control of a Cortex-M core through a gdb server: what the qemu and gdb backends share.
+
+The core is running exactly while `_halt` is None. Faults are caught without touching the firmware's vector
+table: by vector catch where the core has it, else by breakpoints of our own on the fault handlers. Since a
+handler may serve other exceptions too, a stop there is judged by IPSR, and passed over if it is no fault.
+"""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections.abc import Iterable, Mapping, Sequence
+
+from hil.backends.base import DebugDevice, Halt, Reason
+from hil.backends.gdbremote import codec
+from hil.backends.gdbremote.codec import Exited, Stopped
+from hil.backends.gdbremote.console import ConsoleBuffer
+from hil.backends.gdbremote.core import GENERAL, IPSR, Core
+from hil.backends.gdbremote.traps import Traps
+from hil.errors import ArgumentError, DeviceLost, Unsupported
+from hil.target.model import Target
+
+VTOR = 0xE000ED08
+FAULTS = range(3, 8)  # HardFault, MemManage, BusFault, UsageFault, SecureFault
+_BRANCH_TO_SELF = (b"\xfe\xe7", b"\xff\xf7\xfe\xbf")
+
+
+class RemoteDevice(DebugDevice):
+    """A subclass connects, sets `_core` and `_traps`, and supplies `reset`, `flash` and `close`."""
+
+    _core: Core
+    _traps: Traps
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._console = ConsoleBuffer()
+        self._halt: Halt | None = Halt(Reason.REQUEST, 0)
+        self._vector_tables: tuple[int, ...] = ()
+        self._vtor = 0
+        self._handlers: frozenset[int] = frozenset()
+        self._vectors_stale = True
+        self._jumped = False
+
+    def read(self, address: int, size: int) -> bytes:
+        self._check_range(address, size)
+        return self._halted_core().read(address, size)
+
+    def write(self, address: int, data: bytes) -> None:
+        self._check_range(address, len(data))
+        flash = self.target.memory["flash"]
+        if data and flash.overlaps(address, len(data)):
+            raise ArgumentError(
+                f"cannot write at {address:#010x}, which is in {flash}; load an image instead"
+            )
+        if any(address < table + 32 and table < address + len(data) for table in (VTOR, self._vtor)):
+            self._vectors_stale = True
+        if data:
+            self._halted_core().write(address, bytes(data))
+
+    def read_registers(self, names: Iterable[str] | None = None) -> dict[str, int]:
+        core = self._halted_core()
+        return {name: core.get(name) for name in (GENERAL if names is None else names)}
+
+    def write_registers(self, values: Mapping[str, int]) -> None:
+        core = self._halted_core()
+        self._jumped = False
+        for name, value in values.items():
+            core.set(name, value)
+
+    def jump(self, address: int) -> None:
+        self._check_range(address, 1)
+        super().jump(address)
+        self._jumped = True
+
+    def add_breakpoint(self, address: int) -> None:
+        self._check_range(address, 1)
+        self._halted_core()
+        self._traps.add(address & ~1)
+
+    def remove_breakpoint(self, address: int) -> None:
+        self._halted_core()
+        self._traps.remove(address & ~1)
+
+    def add_watchpoint(self, address: int, size: int) -> None:
+        self._check_range(address, size)
+        self._halted_core()
+        self._traps.watch(address, size)
+
+    def remove_watchpoint(self, address: int, size: int) -> None:
+        self._halted_core()
+        self._traps.unwatch(address, size)
+
+    def catch_faults(self, vector_tables: Sequence[int]) -> None:
+        self._vector_tables = tuple(vector_tables)
+        self._vectors_stale = True
+
+    def resume(self) -> None:
+        if self._halt is None:
+            return
+        core = self._halted_core()
+        if self._vectors_stale:
+            self._watch_vectors()
+        # Firmware that runs on its own may move its table; looking again after each call would be too dear.
+        self._vectors_stale = not self._jumped
+        self._jumped = False
+        self._halt = None
+        core.start()
+
+    def wait(self, timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        while self._halt is None:
+            try:
+                stop = self._core.client.wait(timeout_s)
+                if stop is None:
+                    return False
+                self._stopped(stop)
+            except DeviceLost as error:
+                self._halt = self._explain_loss(error)
+            if self._halt is None and (timeout_s := deadline - time.monotonic()) <= 0:
+                return False
+        return True
+
+    def halt(self) -> None:
+        if self._halt is None:
+            try:
+                self._stopped(self._interrupt(), must_halt=True)
+            except DeviceLost as error:
+                self._halt = self._explain_loss(error)
+
+    def step(self) -> None:
+        core = self._halted_core()
+        if self._vectors_stale:
+            self._watch_vectors()
+        try:
+            stop = core.step() if core.get("pc") not in self._traps.ours else self._step_over()
+            self._stopped(stop, must_halt=True, stepped=True)
+        except DeviceLost as error:
+            self._halt = self._explain_loss(error)
+
+    def why_halted(self) -> Halt:
+        assert self._halt is not None, "the core is running"
+        return self._halt
+
+    def read_console(self) -> bytes:
+        return self._console.take()
+
+    def _halted_core(self) -> Core:
+        assert self._halt is not None, "the core is running"  # any packet would stop it, and be lost
+        if self._halt.last_registers is not None:
+            raise DeviceLost(f"the core is gone after {self._halt.reason.value}; reset the device")
+        return self._core
+
+    def _interrupt(self) -> Stopped | Exited:
+        self._core.client.interrupt()
+        return self._core.await_stop()
+
+    def _explain_loss(self, error: DeviceLost) -> Halt:
+        """The connection ended while the core ran: a halt if the firmware caused that, else raise."""
+        raise error
+
+    def _came_out_of_reset(self) -> None:
+        self._core.forget()
+        self._vectors_stale = True
+        self._jumped = False
+        self._halt = Halt(Reason.REQUEST, self._core.get("pc"))
+        for address, value in self.target.after_reset:
+            self._core.write_word(address, value)
+
+    def _stopped(self, stop: Stopped | Exited, must_halt: bool = False, stepped: bool = False) -> None:
+        """Set `_halt`, or let the core go on if the stop is nobody's concern."""
+        if isinstance(stop, Exited):
+            how = "signal" if stop.by_signal else "status"
+            self._halt = Halt(Reason.EXITED, 0, detail=f"an exit with {how} {stop.status}", last_registers={})
+            return
+        core = self._core
+        if stop.signal == codec.SIGINT:
+            core.interrupted()
+        if stop.watched is not None:
+            if core.stops_before_write:
+                self._step_over()
+            self._halt = Halt(Reason.WATCHPOINT, core.get("pc"), stop.watched)
+            return
+        pc = core.get("pc")
+        if halt := self._diagnose(stop, pc):
+            self._halt = halt
+        elif stepped or stop.signal == codec.SIGINT:
+            self._halt = Halt(Reason.REQUEST, pc)
+        elif pc in self._traps.users or pc not in self._traps.ours:
+            self._halt = Halt(Reason.BREAKPOINT, pc)
+        elif must_halt:
+            self._halt = Halt(Reason.REQUEST, pc)
+        else:
+            self._pass_over()
+
+    def _diagnose(self, stop: Stopped, pc: int) -> Halt | None:
+        """The halt, if it is one that the user did not ask for."""
+        if pc not in self._handlers:
+            return None
+        exception = self._core.get("xpsr") & IPSR
+        if exception in FAULTS:
+            return Halt(Reason.FAULT, pc)
+        if exception and pc not in self._traps.users and self._core.read(pc, 4).startswith(_BRANCH_TO_SELF):
+            name = f"interrupt {exception - 16}" if exception >= 16 else f"exception {exception}"
+            return Halt(Reason.FAULT, pc, detail=f"{name}, which has no handler")
+        return None
+
+    def _pass_over(self) -> None:
+        stop = self._core.step() if self._core.stops_before_write else self._step_over()
+        if isinstance(stop, Exited) or stop.watched is not None or stop.signal == codec.SIGQUIT:
+            self._stopped(stop)
+        else:
+            self._core.start()
+
+    def _step_over(self) -> Stopped | Exited:
+        with self._traps.lifted(self._core.get("pc")):
+            return self._core.step()
+
+    def _watch_vectors(self) -> None:
+        self._handlers = self._read_handlers()
+        self._traps.set_ours(self._own_breakpoints())
+        self._vectors_stale = False
+
+    def _own_breakpoints(self) -> frozenset[int]:
+        return self._handlers
+
+    def _read_handlers(self) -> frozenset[int]:
+        try:
+            self._vtor = self._core.read_word(VTOR)
+        except (ArgumentError, Unsupported):  # out of an unprivileged core's reach, so it cannot have moved
+            return self._handlers
+        has_one = self.target.architecture in ("armv6-m", "armv8-m.base")
+        count = 1 if has_one else 5 if self.target.architecture.startswith("armv8") else 4
+        handlers: set[int] = set()
+        for table in {self._vtor, *self._vector_tables}:
+            try:
+                vectors = struct.unpack(f"<{count}I", self._core.read(table + 4 * FAULTS.start, 4 * count))
+            except (ArgumentError, Unsupported):  # a fault will end in lockup
+                continue
+            handlers.update(vector - 1 for vector in vectors if vector & 1 and vector < 0xE0000000)
+        return frozenset(handlers)

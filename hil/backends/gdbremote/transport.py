@@ -1,0 +1,127 @@
+"""The socket under the codec: acknowledgements, deadlines, and other descriptors to serve meanwhile."""
+
+from __future__ import annotations
+
+import select
+import socket
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from hil.backends.gdbremote.codec import INTERRUPT, Decoder, Event, frame
+from hil.errors import DeviceLost
+
+REPLY_TIMEOUT_S = 20.0
+_LONGEST_POLL_S = 3600.0
+_RETRIES = 5
+
+
+class Transport:
+    """Packets to and from one server. After a `DeviceLost` every use raises it again."""
+
+    def __init__(self, connection: socket.socket, name: str) -> None:
+        self.name = name
+        #: Whether to acknowledge each packet.
+        self.acks = True
+        #: True once the server has hung up, as against gone silent.
+        self.is_closed = False
+        self._socket = connection
+        self._socket.settimeout(REPLY_TIMEOUT_S)
+        if connection.family != getattr(socket, "AF_UNIX", None):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._fd = connection.fileno()
+        self._decoder = Decoder()
+        self._packets: deque[bytes] = deque()
+        self._last_sent = b""
+        self._retries = 0
+        self._lost: str | None = None
+        self._watchers: dict[int, Callable[[], bool]] = {}
+        self._poll = select.poll() if hasattr(select, "poll") else None
+        if self._poll:
+            self._poll.register(self._fd, select.POLLIN)
+
+    def watch(self, fd: int, on_readable: Callable[[], bool]) -> None:
+        """Serve `fd` during every wait. A true result ends a `poll` early."""
+        self._watchers[fd] = on_readable
+        if self._poll:
+            self._poll.register(fd, select.POLLIN)
+
+    def unwatch(self, fd: int) -> None:
+        if self._watchers.pop(fd, None) and self._poll:
+            self._poll.unregister(fd)
+
+    def send(self, payloads: Sequence[bytes]) -> None:
+        self._last_sent = b"".join(map(frame, payloads))
+        self._write(self._last_sent)
+
+    def interrupt(self) -> None:
+        self._write(INTERRUPT)
+
+    def poll(self, timeout_s: float) -> bytes | None:
+        """The next packet; None once the time is up, or when a watcher says so."""
+        deadline = time.monotonic() + timeout_s
+        while not self._packets:
+            if self._lost:
+                raise DeviceLost(self._lost)
+            early = False
+            for fd in self._readable(min(max(timeout_s, 0), _LONGEST_POLL_S)):
+                if fd == self._fd:
+                    self._read()
+                else:
+                    early |= self._watchers[fd]()
+            if not self._packets and (early or (timeout_s := deadline - time.monotonic()) <= 0):
+                return None
+        return self._packets.popleft()
+
+    def receive(self, timeout_s: float = REPLY_TIMEOUT_S) -> bytes:
+        """The next packet, which is due."""
+        deadline = time.monotonic() + timeout_s
+        while (packet := self.poll(deadline - time.monotonic())) is None:
+            if time.monotonic() >= deadline:
+                raise self.fail(f"did not answer within {timeout_s:g} s")
+        return packet
+
+    def fail(self, why: str) -> DeviceLost:
+        """Give the connection up, since a late reply would be taken for the next request's."""
+        self._lost = self._lost or f"{self.name} {why}"
+        return DeviceLost(self._lost)
+
+    def close(self) -> None:
+        self.fail("is no longer connected")
+        self._socket.close()
+
+    def _hung_up(self, error: OSError | None) -> DeviceLost:
+        self.is_closed = not isinstance(error, TimeoutError)
+        return self.fail(f"dropped the connection ({error})" if error else "closed the connection")
+
+    def _readable(self, timeout_s: float) -> list[int]:
+        if self._poll:
+            return [fd for fd, _ in self._poll.poll(timeout_s * 1000)]
+        return select.select([self._fd, *self._watchers], [], [], timeout_s)[0]
+
+    def _write(self, data: bytes) -> None:
+        if self._lost:
+            raise DeviceLost(self._lost)
+        try:
+            self._socket.sendall(data)
+        except OSError as error:
+            raise self._hung_up(error) from error
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(1 << 16)
+        except OSError as error:
+            raise self._hung_up(error) from error
+        if not data:
+            raise self._hung_up(None)
+        for event in self._decoder.feed(data):
+            if isinstance(event, bytes):
+                self._packets.append(event)
+                self._retries = 0
+                if self.acks:
+                    self._write(b"+")
+            elif self.acks and self._retries < _RETRIES:
+                self._retries += 1
+                self._write(self._last_sent if event is Event.RESEND else b"-")
+            else:
+                raise self.fail(f"cannot be understood: {event.value}")

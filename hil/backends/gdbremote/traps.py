@@ -1,0 +1,91 @@
+"""Breakpoints and watchpoints: the user's, and ours, which may lie at the same addresses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+from hil.backends.gdbremote.client import Client
+from hil.errors import Unsupported
+
+
+class Traps:
+    def __init__(self, client: Client, needs_hardware: Callable[[int], bool]) -> None:
+        self.users: set[int] = set()
+        self.ours: frozenset[int] = frozenset()
+        self.watched: set[tuple[int, int]] = set()
+        self._client = client
+        self._needs_hardware = needs_hardware
+
+    def add(self, address: int) -> None:
+        if address not in self.users | self.ours:
+            self._insert(address)
+        self.users.add(address)
+
+    def remove(self, address: int) -> None:
+        if address in self.users:
+            self.users.remove(address)
+            if address not in self.ours:
+                self._client.request(b"z" + self._breakpoint(address))
+
+    def set_ours(self, addresses: Iterable[int]) -> None:
+        wanted = frozenset(addresses)
+        self._client.requests([b"z" + self._breakpoint(at) for at in self.ours - wanted - self.users])
+        self.ours &= wanted
+        for address in sorted(wanted - self.ours):
+            if address not in self.users:
+                self._insert(address)
+            self.ours |= {address}
+
+    def watch(self, address: int, size: int) -> None:
+        if (address, size) in self.watched:
+            return
+        if size < 1 or self._client.request(b"Z2,%x,%x" % (address, size)) != b"OK":
+            raise Unsupported(
+                f"cannot watch {size} bytes at {address:#010x} beside {len(self.watched)} other watchpoints; "
+                "remove one, or watch an aligned range of 1, 2 or 4 bytes"
+            )
+        self.watched.add((address, size))
+
+    def unwatch(self, address: int, size: int) -> None:
+        if (address, size) in self.watched:
+            self.watched.remove((address, size))
+            self._client.request(b"z2,%x,%x" % (address, size))
+
+    @contextlib.contextmanager
+    def lifted(self, pc: int) -> Iterator[None]:
+        """Without any breakpoint at `pc`, and any watchpoint, so that the core can step."""
+        traps = self._watchpoints() + [self._breakpoint(at) for at in {pc} & (self.users | self.ours)]
+        self._client.requests([b"z" + trap for trap in traps])
+        yield
+        self._insert_again(traps)
+
+    def remove_all(self) -> None:
+        """Clear the server of our traps, which `restore` puts back."""
+        self._client.requests([b"z" + trap for trap in self._all()])
+
+    def restore(self, client: Client) -> None:
+        """Set everything again, on a server that has none of it."""
+        self._client = client
+        self._insert_again(self._all())
+
+    def _all(self) -> list[bytes]:
+        return self._watchpoints() + [self._breakpoint(at) for at in sorted(self.users | self.ours)]
+
+    def _watchpoints(self) -> list[bytes]:
+        return [b"2,%x,%x" % span for span in sorted(self.watched)]
+
+    def _breakpoint(self, address: int) -> bytes:
+        return b"%d,%x,2" % (self._needs_hardware(address), address)
+
+    def _insert(self, address: int) -> None:
+        if self._client.request(b"Z" + self._breakpoint(address)) != b"OK":
+            in_use = sum(map(self._needs_hardware, self.users | self.ours))
+            raise Unsupported(
+                f"cannot set a breakpoint at {address:#010x}: {self._client.transport.name} refuses it, with "
+                f"{in_use} hardware breakpoints in use; remove a breakpoint or a mock, or load with ram=True"
+            )
+
+    def _insert_again(self, traps: list[bytes]) -> None:
+        if any(reply != b"OK" for reply in self._client.requests([b"Z" + trap for trap in traps])):
+            raise self._client.transport.fail("refused a breakpoint that it had accepted before")

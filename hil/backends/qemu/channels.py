@@ -1,0 +1,107 @@
+"""QEMU's two line-based side channels: QMP, and qtest, which reaches the bus and the interrupt lines."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import json
+import socket
+from typing import Any
+
+from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S
+from hil.errors import DeviceLost
+
+_QTEST_WRITE = 1 << 14  # its parser is quadratic in a line's length
+
+
+class _Lines:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._socket.settimeout(REPLY_TIMEOUT_S)
+        self._buffer = bytearray()
+
+    def send(self, text: bytes) -> None:
+        try:
+            self._socket.sendall(text)
+        except OSError as error:
+            raise DeviceLost(f"QEMU has gone ({error})") from error
+
+    def receive(self) -> bytes:
+        searched = 0
+        while (end := self._buffer.find(b"\n", searched)) < 0:
+            searched = len(self._buffer)
+            try:
+                data = self._socket.recv(1 << 18)
+            except OSError as error:
+                raise DeviceLost(f"QEMU does not answer ({error})") from error
+            if not data:
+                raise DeviceLost("QEMU has gone")
+            self._buffer += data
+        line = bytes(self._buffer[:end])
+        del self._buffer[: end + 1]
+        return line
+
+    def discard(self) -> None:
+        """Drop the whole lines that have arrived."""
+        self._socket.settimeout(0)
+        with contextlib.suppress(OSError):
+            while data := self._socket.recv(1 << 18):
+                self._buffer += data
+        self._socket.settimeout(REPLY_TIMEOUT_S)
+        del self._buffer[: self._buffer.rfind(b"\n") + 1]
+
+
+class Qmp:
+    """Replies are matched by id, so that one left behind by a KeyboardInterrupt does no harm."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._lines = _Lines(connection)
+        self._id = 0
+        self._lines.receive()  # the greeting
+        self.execute("qmp_capabilities")
+
+    def execute(self, command: str, **arguments: object) -> Any:
+        self._id += 1
+        self._lines.send(json.dumps({"execute": command, "arguments": arguments, "id": self._id}).encode())
+        while True:
+            line = self._lines.receive()
+            if b'"id"' in line and (reply := json.loads(line)).get("id") == self._id:
+                if "error" in reply:
+                    raise DeviceLost(f"QEMU refused {command}: {reply['error'].get('desc')}")
+                return reply["return"]
+
+    def discard_events(self) -> None:
+        """QEMU reports each stop and each resumption, and keeps what we do not read."""
+        self._lines.discard()
+
+
+class Qtest:
+    """Its accesses are privileged and Non-secure, ignore the MPU, and report no bus error."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._lines = _Lines(connection)
+        self._unanswered = 0
+
+    def read(self, address: int, size: int) -> bytes:
+        return binascii.a2b_base64(self.read_base64(address, size))
+
+    def read_base64(self, address: int, size: int) -> bytes:
+        return self._request(b"b64read %#x %#x" % (address, size))
+
+    def write(self, address: int, data: bytes) -> None:
+        for at in range(0, len(data), _QTEST_WRITE):
+            part = data[at : at + _QTEST_WRITE]
+            self._request(b"write %#x %#x 0x%b" % (address + at, len(part), binascii.hexlify(part)))
+
+    def set_input(self, device: str, line: int, level: bool) -> None:
+        self._request(b"set_irq_in %b unnamed-gpio-in %d %d" % (device.encode(), line, level))
+
+    def _request(self, command: bytes) -> bytes:
+        self._unanswered += 1
+        self._lines.send(command + b"\n")
+        while self._unanswered:
+            reply = self._lines.receive()
+            self._unanswered -= 1
+        if not reply.startswith(b"OK"):
+            raise DeviceLost(f"QEMU refused `{command[:60].decode()}`: {reply.decode(errors='replace')}")
+        return reply[3:]

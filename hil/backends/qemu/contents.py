@@ -1,0 +1,44 @@
+"""What has been flashed, kept so that it can be put back: on most machines "flash" is RAM."""
+
+from __future__ import annotations
+
+import binascii
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Span:
+    address: int
+    data: bytes
+
+    @property
+    def end(self) -> int:
+        return self.address + len(self.data)
+
+    @cached_property
+    def base64(self) -> bytes:
+        """As qtest sends it, so that a comparison needs no decoding."""
+        return binascii.b2a_base64(self.data, newline=False)
+
+
+class Contents:
+    """Disjoint spans; a later one replaces what it covers."""
+
+    def __init__(self) -> None:
+        self._spans: list[Span] = []
+
+    def __iter__(self) -> Iterator[Span]:
+        return iter(self._spans)
+
+    def add(self, address: int, data: bytes) -> None:
+        new = Span(address, data)
+        apart = []
+        for old in self._spans:
+            if old.end < new.address or new.end < old.address:
+                apart.append(old)
+            else:
+                head, tail = old.data[: max(new.address - old.address, 0)], old.data[new.end - old.address :]
+                new = Span(new.address - len(head), head + new.data + tail)
+        self._spans = [*apart, new]

@@ -1,0 +1,90 @@
+"""Targets and firmware for testing the qemu and gdb backends with no other layer of hil."""
+
+import functools
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from hil.backends.base import Reason
+from hil.target.model import QemuSettings, Region, Target
+
+SOURCE = Path(__file__).parents[2] / "fixtures" / "backends" / "remote.c"
+K, M = 1 << 10, 1 << 20
+MACHINES = {  # cpu, architecture, flash, ram
+    "microbit": ("cortex-m0", "armv6-m", (0, 256 * K), (0x20000000, 16 * K)),
+    "lm3s6965evb": ("cortex-m3", "armv7-m", (0, 256 * K), (0x20000000, 64 * K)),
+    "mps2-an385": ("cortex-m3", "armv7-m", (0, 4 * M), (0x20000000, 4 * M)),
+    "mps2-an386": ("cortex-m4", "armv7e-m", (0, 4 * M), (0x20000000, 4 * M)),
+    "mps2-an500": ("cortex-m7", "armv7e-m", (0, 4 * M), (0x20000000, 4 * M)),
+    "mps2-an505": ("cortex-m33", "armv8-m.main", (0x10000000, 4 * M), (0x38000000, 4 * M)),
+    "mps3-an547": ("cortex-m55", "armv8.1-m.main", (0, 512 * K), (0x20000000, 512 * K)),
+}
+TIMEOUT_S = 20
+
+
+def qemu_target(machine="mps2-an385", **settings):
+    cpu, architecture, flash, ram = MACHINES[machine]
+    memory = {"flash": Region("flash", *flash), "ram": Region("ram", *ram)}
+    return Target(machine, "qemu", cpu, architecture, memory, qemu=QemuSettings(machine, **settings))
+
+
+@dataclass(frozen=True)
+class Firmware:
+    origin: int
+    binary: bytes
+    symbols: dict
+
+    def __getattr__(self, name):
+        return self.symbols[name]
+
+
+@functools.cache
+def build(flash, ram):
+    """Armv6-M code, which every Cortex-M runs. Addresses come from binutils."""
+    with tempfile.TemporaryDirectory() as folder:
+        script = (
+            f"SECTIONS {{ .text {flash:#x} : {{ *(.vectors) *(.text*) *(.rodata*) }}"
+            f" .bss {ram:#x} : {{ *(.bss*) }} stack_top = {ram + 8 * K:#x}; }}"
+        )
+        Path(folder, "link.ld").write_text(script)
+        run = functools.partial(subprocess.run, cwd=folder, check=True, stdout=subprocess.PIPE, text=True)
+        flags = "-mcpu=cortex-m0 -masm-syntax-unified -O1 -Wall -Wextra -Werror -nostdlib -Tlink.ld -o fw.elf"
+        run(["arm-none-eabi-gcc", *flags.split(), SOURCE])
+        run(["arm-none-eabi-objcopy", "-Obinary", "fw.elf", "fw.bin"])
+        rows = map(str.split, run(["arm-none-eabi-nm", "fw.elf"]).stdout.splitlines())
+        symbols = {name: int(address, 16) for address, _, name in rows}
+        return Firmware(flash, Path(folder, "fw.bin").read_bytes(), symbols)
+
+
+def boot(device):
+    """Flash the firmware and reset."""
+    firmware = build(device.target.memory["flash"].origin, device.target.memory["ram"].origin)
+    device.flash([(firmware.origin, firmware.binary)])
+    device.reset()
+    return firmware
+
+
+def start(device, firmware, function, *arguments):
+    """Begin a call, which returns to `done`."""
+    registers = {f"r{index}": value for index, value in enumerate(arguments)}
+    device.write_registers({**registers, "lr": firmware.done | 1})
+    device.add_breakpoint(firmware.done)
+    device.jump(function)
+    device.resume()
+
+
+def run(device, firmware, function, *arguments):
+    start(device, firmware, function, *arguments)
+    assert device.wait(TIMEOUT_S)
+    return device.why_halted()
+
+
+def call(device, firmware, function, *arguments):
+    halt = run(device, firmware, function, *arguments)
+    assert (halt.reason, halt.pc) == (Reason.BREAKPOINT, firmware.done)
+    return device.read_registers(["r0"])["r0"]
+
+
+def word(value):
+    return value.to_bytes(4, "little")
