@@ -1,0 +1,294 @@
+"""Python values to the little-endian bytes of any C type, and back. Nothing here touches a device.
+
+`what` names the place for messages, such as "motor_set(): duty" or "cfg.taps[2]". Pointers are the
+caller's business: `on_pointer(type, value, what, offset in the packed bytes)` gives the address for a
+value, and `make_pointer(address, type)` the value for an address.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hil.abi import scalars
+from hil.abi.arrays import check_elements, check_shape, convert_array, dtype_of
+from hil.abi.layout import (
+    compatible,
+    find_member,
+    innermost,
+    is_byte,
+    is_flexible,
+    member_span,
+    named_members,
+    parts,
+    same_type,
+    select_members,
+)
+from hil.abi.scalars import show
+from hil.errors import ArgumentError, Unsupported
+from hil.symbols.types import (
+    ArrayType,
+    ComplexType,
+    CType,
+    FloatType,
+    IntType,
+    Member,
+    PointerType,
+    StructType,
+)
+
+__all__ = [
+    "Record",
+    "check_elements",
+    "compatible",
+    "convert_array",
+    "dtype_of",
+    "find_member",
+    "member_span",
+    "pack",
+    "pack_member",
+    "unpack",
+    "unpack_member",
+]
+
+OnPointer = Callable[[PointerType, Any, str, int], int]
+MakePointer = Callable[[int, PointerType], Any]
+
+
+def pack(ctype: CType, value: Any, what: str, on_pointer: OnPointer, *, extend: bool = False) -> bytes:
+    """The `ctype.size` bytes of a value. With `extend`, a flexible array member may make them longer.
+
+    A value with an `_as_value()` method stands for the struct or array that the method returns.
+    """
+    if isinstance(ctype, IntType):
+        return scalars.pack_int(ctype, value, what)
+    if isinstance(ctype, FloatType):
+        return scalars.pack_float(ctype, value, what)
+    if isinstance(ctype, PointerType):
+        return on_pointer(ctype, value, what, 0).to_bytes(ctype.size, "little")
+    if isinstance(ctype, ComplexType):
+        return scalars.pack_complex(ctype, value, what)
+    if hasattr(type(value), "_as_value"):
+        value = value._as_value()
+    if isinstance(ctype, ArrayType):
+        return _pack_array(ctype, value, what, on_pointer)
+    if isinstance(ctype, StructType) and ctype.complete:
+        return _pack_struct(ctype, value, what, on_pointer, extend)
+    raise Unsupported(
+        f"{what}: Python cannot make a value of type {ctype.name}; pass a pointer to one instead"
+    )
+
+
+def _shifted(on_pointer: OnPointer, base: int) -> OnPointer:
+    return lambda ctype, value, what, offset: on_pointer(ctype, value, what, base + offset)
+
+
+def _pack_struct(ctype: StructType, value: Any, what: str, on_pointer: OnPointer, extend: bool) -> bytes:
+    if isinstance(value, Record):
+        if not same_type(value._type, ctype):
+            raise ArgumentError(f"{what} is a {value._type.name}, but must be a {ctype.name}")
+        return value._data
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names is not None:
+        check_elements(ctype, value.dtype, what)
+        if value.size != 1:
+            raise ArgumentError(f"{what} has {value.size} elements, but is one {ctype.name}; pass array[i]")
+        return value.tobytes()
+    if not isinstance(value, Mapping):
+        raise ArgumentError(
+            f"{what}={show(value)} is not a {ctype.name}; pass a dict that names its members "
+            f"({', '.join(named_members(ctype))}), a structured array or an object"
+        )
+    data = bytearray(ctype.size)
+    for member in select_members(ctype, value, what):
+        item, where = value[member.name], f"{what}.{member.name}"
+        if extend and isinstance(member.type, ArrayType) and is_flexible(member.type):
+            member = replace(member, type=_sized_for(member.type, item))
+        span = slice(member.offset, member.offset + member_span(member))
+        data[span] = pack_member(member, item, bytes(data[span]), where, _shifted(on_pointer, member.offset))
+    return bytes(data)
+
+
+def _sized_for(flexible: ArrayType, value: Any) -> ArrayType:
+    if isinstance(value, str):
+        count = len(value.encode(errors="replace")) + 1
+    else:
+        count = len(value) if _is_sequence(value) else 0
+    return replace(flexible, count=count, size=count * flexible.element.size)
+
+
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _pack_array(ctype: ArrayType, value: Any, what: str, on_pointer: OnPointer) -> bytes:
+    element, shape = innermost(ctype)
+    if isinstance(value, str | bytes | bytearray) and is_byte(ctype.element):
+        return _pack_text(ctype, value, what)
+    if not _is_sequence(value) or isinstance(value, str):
+        raise ArgumentError(
+            f"{what}={show(value)} is not an array, as {ctype.name} needs; pass a list or an array"
+        )
+    if isinstance(value, np.ndarray) and value.dtype.names is not None:
+        check_elements(element, value.dtype, what)
+        return check_shape(value, shape, what).tobytes()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and not isinstance(element, StructType):
+        return check_shape(convert_array(value, dtype_of(element), what), shape, what).tobytes()
+    if len(value) != shape[0]:
+        hint = "give every element" if shape[0] else "a flexible array has no room here"
+        raise ArgumentError(f"{what} has {len(value)} elements, but {ctype.name} has {shape[0]}; {hint}")
+    return b"".join(
+        pack(ctype.element, item, f"{what}[{index}]", _shifted(on_pointer, index * ctype.element.size))
+        for index, item in enumerate(value)
+    )
+
+
+def encode_text(text: str, what: str) -> bytes:
+    """A C string: UTF-8 and a NUL."""
+    try:
+        return text.encode() + b"\0"
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"{what}={show(text)} is not valid UTF-8 ({error.reason}); pass bytes") from None
+
+
+def _pack_text(ctype: ArrayType, value: str | bytes | bytearray, what: str) -> bytes:
+    """Text is padded with NULs, as by a C initialiser. Binary data that is too short is a mistake."""
+    data = encode_text(value, what) if isinstance(value, str) else bytes(value)
+    is_text = isinstance(value, str) or (isinstance(ctype.element, IntType) and ctype.element.is_char)
+    if len(data) > ctype.size or (len(data) < ctype.size and not is_text):
+        size = f"{len(data)} bytes{' with its NUL' if isinstance(value, str) else ''}"
+        raise ArgumentError(f"{what}={show(value)} is {size}, but {ctype.name} holds {ctype.size}")
+    return data.ljust(ctype.size, b"\0")
+
+
+def pack_member(member: Member, value: Any, current: bytes, what: str, on_pointer: OnPointer) -> bytes:
+    """The `member_span` bytes of a member. A bit-field keeps its neighbours' bits from `current`."""
+    if member.bit_size is None or not isinstance(member.type, IntType):
+        return pack(member.type, value, what, on_pointer)
+    span = member_span(member)
+    mask = (1 << member.bit_size) - 1 << member.bit_offset
+    bits = scalars.to_int(member.type, value, what, member.bit_size) << member.bit_offset
+    return (int.from_bytes(current[:span], "little") & ~mask | bits & mask).to_bytes(span, "little")
+
+
+def unpack(ctype: CType, data: bytes, make_pointer: MakePointer) -> Any:
+    """A Python scalar, a Record or a read-only array, from the start of `data`."""
+    if isinstance(ctype, IntType):
+        return scalars.unpack_int(ctype, data)
+    if isinstance(ctype, FloatType):
+        return scalars.unpack_float(ctype, data)
+    if isinstance(ctype, PointerType):
+        return make_pointer(int.from_bytes(data[: ctype.size], "little"), ctype)
+    if isinstance(ctype, ComplexType):
+        return scalars.unpack_complex(ctype, data)
+    if isinstance(ctype, ArrayType):
+        return _unpack_array(ctype, bytes(data[: ctype.size]), make_pointer)
+    if isinstance(ctype, StructType) and ctype.complete:
+        return Record(ctype, bytes(data[: ctype.size]), make_pointer)
+    raise Unsupported(f"a value of type {ctype.name} cannot be read; read its bytes through a `uint8_t *`")
+
+
+def _unpack_array(ctype: ArrayType, data: bytes, make_pointer: MakePointer) -> NDArray[Any]:
+    element, shape = innermost(ctype)
+    if not any(_needs_objects(part) for part in parts(element)):
+        return np.ndarray(shape, dtype_of(element), data)
+    array = np.empty(shape, object)
+    for number, index in enumerate(np.ndindex(shape)):
+        array[index] = unpack(
+            element, data[number * element.size : (number + 1) * element.size], make_pointer
+        )
+    array.flags.writeable = False
+    return array
+
+
+def _needs_objects(ctype: CType) -> bool:
+    """Would a dtype lose something: a pointer's type, or the values of bit-fields?"""
+    if isinstance(ctype, StructType):
+        return any(member.bit_size is not None for member in ctype.members)
+    return isinstance(ctype, PointerType)
+
+
+def unpack_member(member: Member, data: bytes, make_pointer: MakePointer) -> Any:
+    """The value of a member, from its own `member_span` bytes."""
+    if member.bit_size is None or not isinstance(member.type, IntType):
+        return unpack(member.type, data, make_pointer)
+    bits = (
+        int.from_bytes(data[: member_span(member)], "little") >> member.bit_offset
+        & (1 << member.bit_size) - 1
+    )
+    if member.type.is_bool:
+        return bool(bits)
+    return bits - (1 << member.bit_size) if member.type.signed and bits >> member.bit_size - 1 else bits
+
+
+class Record:
+    """A read-only copy of a C struct or union: `value["member"]`, or `dict(value)` for them all.
+
+    It equals a dict that names every member (one, of a union) with equal values. It has no public
+    attribute, so none can be mistaken for a member.
+    """
+
+    __slots__ = ("_data", "_make_pointer", "_type")
+
+    def __init__(self, ctype: StructType, data: bytes, make_pointer: MakePointer) -> None:
+        self._type = ctype
+        self._data = data
+        self._make_pointer = make_pointer
+
+    def __getitem__(self, name: str) -> Any:
+        member = find_member(self._type, name, "record")
+        return unpack_member(member, self._data[member.offset :], self._make_pointer)
+
+    def __setitem__(self, name: str, value: object) -> NoReturn:
+        raise ArgumentError(
+            f"this {self._type.name} is a read-only copy, so {name!r} cannot be set; change dict(value) instead"
+        )
+
+    def __contains__(self, name: object) -> bool:
+        return name in named_members(self._type)
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return ((name, self[name]) for name in named_members(self._type))
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Record):
+            return same_type(self._type, other._type) and all(_equal(v, other[name]) for name, v in self)
+        if isinstance(other, np.void) and other.dtype.names is not None:
+            other = {name: other[name] for name in other.dtype.names}
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        if set(other) != set(named_members(self._type)):
+            try:
+                select_members(self._type, other, "")
+            except ArgumentError:
+                return False
+        return all(_equal(self[name], value) for name, value in other.items())
+
+    def __repr__(self) -> str:
+        members = ", ".join(f"{name!r}: {self._show(name)}" for name in named_members(self._type))
+        return f"({self._type.name}){{{members}}}"
+
+    def _show(self, name: str) -> str:
+        try:
+            value = self[name]
+        except Unsupported:
+            return "..."
+        return np.array2string(value, separator=", ") if isinstance(value, np.ndarray) else repr(value)
+
+
+def _equal(ours: Any, theirs: Any) -> bool:
+    """Compare a member with any of the Python values that could have been packed into it."""
+    if isinstance(ours, np.void) and ours.dtype.names is not None and isinstance(theirs, Mapping):
+        return set(theirs) == set(ours.dtype.names) and all(_equal(ours[k], v) for k, v in theirs.items())
+    if not isinstance(ours, np.ndarray):
+        return bool(ours == 0) if theirs is None else not _is_sequence(theirs) and bool(ours == theirs)
+    if ours.ndim == ours.itemsize == 1 and isinstance(theirs, str):
+        return ours.tobytes().partition(b"\0")[0] == theirs.encode()
+    if ours.ndim == ours.itemsize == 1 and isinstance(theirs, bytes | bytearray):
+        return ours.tobytes() == theirs.ljust(ours.size, b"\0")
+    if not _is_sequence(theirs) or len(ours) != len(theirs):
+        return False
+    return all(map(_equal, ours.tolist() if ours.ndim == 1 and ours.dtype.names is None else ours, theirs))
