@@ -1,0 +1,141 @@
+"""Run control for the process that plays the core.
+
+It is running (`halt` is None), halted (it answers requests) or gone (only `start` helps). The registers of a
+halted core live here: they arrive with each stop and go back with each resume.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from hil.backends.base import Halt, Reason
+from hil.backends.host.cpus import Cpu
+from hil.backends.host.link import Kind, Link, Message, Stop
+from hil.backends.host.signals import describe_exit, describe_signal, names_an_address
+from hil.errors import BuildError, DeviceFault, DeviceTimeout, HilError
+
+#: A core that has not halted this long after the request is killed.
+HALT_TIMEOUT_S = 1.0
+#: For the constructors of one object, and for one step.
+RUN_TIMEOUT_S = 10.0
+
+
+class Core:
+    def __init__(self, link: Link, cpu: Cpu) -> None:
+        self._link = link
+        self._cpu = cpu
+        self._context = bytearray()
+        self._how = Kind.RESUME
+        self.halt: Halt | None = None
+
+    @property
+    def is_gone(self) -> bool:
+        return self._link.pid is None
+
+    @property
+    def context(self) -> bytearray:
+        """The registers; changes take effect when the core runs."""
+        self._require_halted()
+        return self._context
+
+    def kill(self) -> None:
+        if not self.is_gone:
+            self._link.signal(signal.SIGKILL)
+            self._note(self._link.expect(Kind.EXITED))
+
+    def start(self) -> None:
+        """Replace a core that is gone by a fresh one, halted."""
+        self._link.send(Kind.FORK)
+        self._note(self._link.expect(Kind.STOPPED, Kind.EXITED))
+
+    def request(self, kind: Kind, address: int = 0, value: int = 0, payload: bytes = b"") -> Message:
+        self._require_halted()
+        self._link.send(kind, address, value, payload)
+        reply = self._link.expect(Kind.REPLY, Kind.EXITED)
+        if reply.kind == Kind.EXITED:
+            self._note(reply)
+            self._require_halted()
+        return reply
+
+    def resume(self, how: Kind = Kind.RESUME) -> None:
+        context = self.context
+        self.halt, self._how = None, how
+        self._link.send(how, payload=context)
+
+    def wait(self, timeout_s: float, *, or_doorbell: bool = False) -> bool:
+        deadline = time.monotonic() + timeout_s
+        while self.halt is None:
+            message = self._link.receive(deadline - time.monotonic(), or_doorbell=or_doorbell)
+            if message is None:
+                return False
+            if message.kind == Kind.STOPPED and message.value == Stop.HALT:  # which nobody here asked for
+                self._link.send(self._how, payload=message.payload)
+            else:
+                self._note(message)
+        return True
+
+    def stop(self) -> None:
+        if self.halt is not None:
+            return
+        self._link.signal(signal.SIGURG)
+        while self.halt is None:
+            if message := self._link.receive(HALT_TIMEOUT_S):
+                self._note(message)
+            else:
+                self.kill()
+                detail = "a kill, since the code blocks or handles the signal that halts it (SIGURG)"
+                self.halt = Halt(Reason.EXITED, 0, detail=detail, last_registers={})
+
+    def step(self) -> None:
+        self.resume(Kind.STEP)
+        if not self.wait(RUN_TIMEOUT_S):  # a system call that blocks
+            self.stop()
+
+    def load(self, path: Path) -> None:
+        """Map a shared object and run its constructors. After an error the core is unfit for use."""
+        self._require_halted()
+        self._link.send(Kind.LOAD, payload=os.fsencode(path) + b"\0")
+        message = self._link.receive(RUN_TIMEOUT_S)
+        if message is None:
+            raise DeviceTimeout(f"a constructor in {path.name} did not return in {RUN_TIMEOUT_S:g} s")
+        if message.kind != Kind.LOADED:
+            self._note(message)
+            assert self.halt is not None
+            where = "" if self.is_gone else f" at {self.halt.pc:#x}"
+            raise DeviceFault(
+                f"a constructor in {path.name} was stopped by {self.halt.detail or 'a signal'}{where}",
+                address=self.halt.address,
+            )
+        if message.payload:
+            raise BuildError(f"{path} cannot be loaded: {message.payload.decode(errors='replace')}")
+
+    def _require_halted(self) -> None:
+        if self.halt is None:
+            raise HilError("the core is running; halt it first")
+        if self.is_gone:
+            raise DeviceFault(f"the host process was ended by {self.halt.detail}; reset the device")
+
+    def _note(self, message: Message) -> None:
+        if message.kind == Kind.STOPPED:
+            self._context = bytearray(message.payload)
+            self.halt = _describe_stop(message, self._cpu.read(self._context, "pc"))
+        elif message.kind == Kind.EXITED:
+            detail = describe_exit(message.code, message.value)
+            if message.signal:
+                detail = "the loss of hil's file descriptors, which the code has closed"
+            self.halt = Halt(Reason.EXITED, 0, detail=detail, last_registers={})
+
+
+def _describe_stop(message: Message, pc: int) -> Halt:
+    match message.value:
+        case Stop.HALT | Stop.STEP:
+            return Halt(Reason.REQUEST, pc)
+        case Stop.TRAP:
+            return Halt(Reason.BREAKPOINT, pc, detail="a trap instruction (SIGTRAP)")
+        case Stop.WATCH:
+            return Halt(Reason.WATCHPOINT, pc, message.address)
+    address = message.address if names_an_address(message.signal, message.code) else None
+    return Halt(Reason.FAULT, pc, address, describe_signal(message.signal, message.code))

@@ -1,0 +1,265 @@
+"""The `DebugDevice` whose core is a native process.
+
+RAM is shared with that process and outlives it. Everything else (objects, traps, watches) dies with it,
+so this class keeps the lists from which `reset` furnishes the next one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shlex
+import struct
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from hil.backends.base import Counter, DebugDevice, Halt, Reason
+from hil.backends.doorbell import Doorbell
+from hil.backends.host.core import Core
+from hil.backends.host.cpus import CPUS
+from hil.backends.host.link import MAX_PAYLOAD, Kind, Link
+from hil.backends.host.stdio import Stdio
+from hil.backends.host.traps import Traps
+from hil.build.image import build_host_program
+from hil.errors import ArgumentError, DeviceLost, DeviceUnavailable, HilError, Unsupported
+from hil.target.model import Target
+
+_AGENT_SOURCES = Path(__file__).parents[2] / "runtime" / "agent"
+_MAX_WATCHES = 16
+
+
+class HostDevice(DebugDevice):
+    loads_objects = True
+    counter = Counter("ns")
+    doorbell: Doorbell
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        if sys.platform != "linux" or target.cpu not in CPUS:
+            raise DeviceUnavailable(
+                f"the host backend needs Linux on x86-64 or AArch64, not {sys.platform} on {target.cpu}; "
+                "try --target=qemu-cortex-m3"
+            )
+        self._cpu = CPUS[target.cpu]
+        self._ram = target.memory["ram"]
+        self._objects: list[Path] = []
+        self._breakpoints: set[int] = set()
+        self._watches: list[tuple[int, int]] = []
+        agent = build_host_program(target, sorted(_AGENT_SOURCES.glob("*.c")))
+        # For hil's own tests, which run the agent of another CPU under an emulator.
+        runner = shlex.split(os.environ.get(f"_HIL_RUNNER_{target.cpu.upper()}", ""))
+        with contextlib.ExitStack() as resources:
+            try:
+                self.doorbell = Doorbell(self._ram.origin, self._ram.size, self._ram.size)
+                resources.callback(self.doorbell.close)
+                self._stdio = resources.enter_context(contextlib.closing(Stdio()))
+                self._link = Link([*runner, str(agent)], self.doorbell, self._stdio)
+                resources.callback(self._link.close)
+                self._core = Core(self._link, self._cpu)
+                self._traps = Traps(self._core, self._cpu.trap)
+                self._core.start()
+            except (OSError, DeviceLost) as error:
+                raise DeviceUnavailable(f"{target.name} cannot be started: {error}") from error
+            self._resources = resources.pop_all()
+
+    @property
+    def device_type(self) -> str:
+        return "host"
+
+    def close(self) -> None:
+        self._resources.close()
+
+    # Memory
+
+    def read(self, address: int, size: int) -> bytes:
+        self._check_range(address, size)
+        data = self.peek(address, size)
+        if data is not None:
+            return data
+        chunks = []
+        for at in range(address, address + size, MAX_PAYLOAD):
+            reply = self._core.request(Kind.READ, at, min(MAX_PAYLOAD, address + size - at))
+            if not reply.value:
+                raise ArgumentError(f"cannot read {size} bytes at {address:#x}: no memory is mapped there")
+            chunks.append(reply.payload)
+        return self._traps.conceal(address, b"".join(chunks))
+
+    def peek(self, address: int, size: int) -> bytes | None:
+        if not self._ram.contains(address, size):
+            return None
+        offset = address - self._ram.origin
+        return self._traps.conceal(address, self.doorbell.memory[offset : offset + size])
+
+    def write(self, address: int, data: bytes) -> None:
+        self._check_range(address, len(data))
+        covered = self._traps.within(address, len(data))
+        if not covered:
+            self._store(address, data)
+            return
+        self._traps.lift(covered)
+        try:
+            self._store(address, data)
+        finally:
+            self._traps.plant(covered)
+
+    def _store(self, address: int, data: bytes) -> None:
+        if self._ram.contains(address, len(data)):
+            self._store_in_ram(address, data)
+            return
+        refusal = f"cannot write {len(data)} bytes at {address:#x}: the memory is read-only or not mapped"
+        if self._ram.overlaps(address, len(data)):
+            raise ArgumentError(f"{refusal} outside {self._ram}")
+        for at in range(0, len(data), MAX_PAYLOAD):
+            if not self._core.request(
+                Kind.WRITE, address + at, payload=bytes(data[at : at + MAX_PAYLOAD])
+            ).value:
+                raise ArgumentError(refusal)
+
+    def _store_in_ram(self, address: int, data: bytes) -> None:
+        offset = address - self._ram.origin
+        self.doorbell.memory[offset : offset + len(data)] = data
+
+    def flash(self, chunks: Sequence[tuple[int, bytes]]) -> None:
+        for address, data in chunks:
+            if not self._ram.contains(address, len(data)):
+                raise Unsupported(f"the host has no flash to write at {address:#x}; load C sources instead")
+        for address, data in chunks:
+            self.write(address, data)
+
+    # Objects and reset
+
+    def load_object(self, path: Path) -> None:
+        """After an error the device has been reset, without this object."""
+        path = path.absolute()
+        self._traps.lift(self._traps.hidden)  # nobody is there to handle a stop in a constructor
+        try:
+            self._core.load(path)
+        except HilError:
+            self.reset()
+            raise
+        self._objects.append(path)
+        self._furnish()
+
+    def unload_objects(self, keep: int = 0) -> None:
+        del self._objects[keep:]
+
+    def reset(self) -> None:
+        self._core.kill()
+        for address, original in self._traps.hidden.items():
+            if self._ram.contains(address):
+                self._store_in_ram(address, original)
+        self._traps.hidden.clear()
+        self._stdio.discard_input()
+        self.doorbell.forget_child()
+        self._core.start()
+        for path in self._objects:
+            self._core.load(path)
+        self._furnish()
+        for address, value in self.target.after_reset:
+            self.write(address, struct.pack("=I", value))
+
+    def _furnish(self) -> None:
+        self._traps.plant(self._breakpoints)
+        if self._watches:
+            self._send_watches(self._watches)
+
+    # Run control
+
+    def resume(self) -> None:
+        self._core.resume()
+
+    def wait(self, timeout_s: float) -> bool:
+        return self._core.wait(timeout_s, or_doorbell=True)
+
+    def halt(self) -> None:
+        self._core.stop()
+
+    def step(self) -> None:
+        self._core.step()
+
+    def why_halted(self) -> Halt:
+        halt = self._core.halt
+        if halt is None:
+            raise HilError("the core is running; halt it first")
+        if halt.reason is Reason.BREAKPOINT and halt.pc in self._breakpoints:
+            return dataclasses.replace(halt, detail="")
+        return halt
+
+    def read_registers(self, names: Iterable[str] | None = None) -> dict[str, int]:
+        context = self._core.context
+        return {
+            name: self._cpu.read(context, name) for name in (self._cpu.general if names is None else names)
+        }
+
+    def write_registers(self, values: Mapping[str, int]) -> None:
+        for name, value in values.items():
+            self._cpu.write(self._core.context, name, value)
+
+    def save_context(self) -> object:
+        return bytes(self._core.context)
+
+    def restore_context(self, context: object) -> None:
+        assert isinstance(context, bytes)
+        self._core.context[:] = context
+
+    def jump(self, address: int) -> None:
+        self.write_registers({"pc": address})
+        self._cpu.clean(self._core.context)
+
+    # Breakpoints and watchpoints
+
+    def add_breakpoint(self, address: int) -> None:
+        self._check_range(address, len(self._cpu.trap))
+        if address % len(self._cpu.trap):
+            raise ArgumentError(f"cannot stop at {address:#x}: no instruction starts at such an address")
+        self._traps.plant([address])
+        if address not in self._traps.hidden and not self._awaits_object(address):
+            raise ArgumentError(f"cannot stop at {address:#x}: no code is mapped there")
+        self._breakpoints.add(address)
+
+    def remove_breakpoint(self, address: int) -> None:
+        self._breakpoints.discard(address)
+        if not self._core.is_gone:
+            self._traps.lift([address])
+
+    def add_watchpoint(self, address: int, size: int) -> None:
+        self._check_range(address, size)
+        if len(self._watches) == _MAX_WATCHES:
+            raise Unsupported(f"the host has {_MAX_WATCHES} watchpoints, and all are in use")
+        if size and self._send_watches([(address, size)]):
+            self._watches.append((address, size))
+            self._send_watches(self._watches)
+        else:
+            self._send_watches(self._watches)
+            raise Unsupported(f"cannot watch {size} bytes at {address:#x}: no writable memory is there")
+
+    def remove_watchpoint(self, address: int, size: int) -> None:
+        with contextlib.suppress(ValueError):
+            self._watches.remove((address, size))
+        if not self._core.is_gone:
+            self._send_watches(self._watches)
+
+    def _send_watches(self, watches: Sequence[tuple[int, int]]) -> int:
+        """Replace the core's watches. Gives the number of those that lie in writable memory."""
+        ranges = b"".join(struct.pack("=QQ", *watch) for watch in watches)
+        return self._core.request(Kind.WATCH, payload=ranges).value
+
+    def _awaits_object(self, address: int) -> bool:
+        return self.target.memory["flash"].contains(address)
+
+    # Console and debugger
+
+    def read_console(self) -> bytes:
+        return self._stdio.read()
+
+    def write_console(self, data: bytes) -> bool:
+        self._stdio.write(data)
+        return True
+
+    def serve_debugger(self) -> AbstractContextManager[str]:
+        raise Unsupported(
+            f"the host backend has no gdb server; attach to its process: gdb -p {self._link.pid}"
+        )

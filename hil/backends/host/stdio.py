@@ -1,0 +1,57 @@
+"""The child's standard streams, as a console that never blocks this process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+
+_PIPE_SIZE = 1 << 16
+#: Of more unread output than this, the oldest is dropped.
+OUTPUT_LIMIT = 16 << 20
+
+
+class Stdio:
+    def __init__(self) -> None:
+        self.child_input, self.input_fd = os.pipe()
+        self.output_fd, self.child_output = os.pipe()
+        os.set_blocking(self.input_fd, False)
+        os.set_blocking(self.output_fd, False)
+        self._output = bytearray()
+        self._input = bytearray()
+
+    @property
+    def has_input(self) -> bool:
+        """True while input waits for room in the pipe."""
+        return bool(self._input)
+
+    def collect(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._output += os.read(self.output_fd, _PIPE_SIZE)
+            del self._output[:-OUTPUT_LIMIT]
+
+    def feed(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            del self._input[: os.write(self.input_fd, self._input[:_PIPE_SIZE])]
+
+    def read(self) -> bytes:
+        self.collect()
+        output = bytes(self._output)
+        self._output.clear()
+        return output
+
+    def write(self, data: bytes) -> None:
+        self._input += data
+        self.feed()
+
+    def discard_input(self) -> None:
+        """Only while no core lives. The pipe's other end has to stay blocking, for the next one."""
+        self._input.clear()
+        unread = select.poll()
+        unread.register(self.child_input, select.POLLIN)
+        while unread.poll(0):
+            os.read(self.child_input, _PIPE_SIZE)
+
+    def close(self) -> None:
+        for fd in (self.child_input, self.input_fd, self.output_fd, self.child_output):
+            os.close(fd)

@@ -1,0 +1,56 @@
+"""Trap instructions in the core's memory, and the bytes that they hide."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+
+from hil.backends.host.core import Core
+from hil.backends.host.link import MAX_PAYLOAD, Kind
+
+_PATCH = struct.Struct("=Q4sI")
+
+
+class Traps:
+    def __init__(self, core: Core, instruction: bytes) -> None:
+        self._core = core
+        self._instruction = instruction
+        #: The original bytes, by the address of each trap that is in memory now.
+        self.hidden: dict[int, bytes] = {}
+
+    def plant(self, addresses: Iterable[int]) -> None:
+        """Addresses where nothing is mapped are left out."""
+        self.hidden |= self._patch({at: self._instruction for at in addresses if at not in self.hidden})
+
+    def lift(self, addresses: Iterable[int]) -> None:
+        originals = {at: self.hidden[at] for at in addresses if at in self.hidden}
+        self._patch(originals)
+        for address in originals:
+            del self.hidden[address]
+
+    def within(self, address: int, size: int) -> list[int]:
+        """The traps that overlap a range."""
+        candidates = range(address - len(self._instruction) + 1, address + size)
+        if size < len(self.hidden):
+            return [at for at in candidates if at in self.hidden]
+        return [at for at in self.hidden if at in candidates]
+
+    def conceal(self, address: int, data: bytes) -> bytes:
+        """`data`, which was read at `address`, as it would be without traps."""
+        if not self.hidden or not (traps := self.within(address, len(data))):
+            return data
+        shown = bytearray(data)
+        for trap in traps:
+            for offset, byte in enumerate(self.hidden[trap], trap - address):
+                if 0 <= offset < len(shown):
+                    shown[offset] = byte
+        return bytes(shown)
+
+    def _patch(self, instructions: Mapping[int, bytes]) -> Iterator[tuple[int, bytes]]:
+        """Write instructions. Gives what each successful one replaced."""
+        patches = b"".join(_PATCH.pack(at, code, 0) for at, code in instructions.items())
+        replies = b"".join(
+            self._core.request(Kind.PATCH, payload=patches[at : at + MAX_PAYLOAD]).payload
+            for at in range(0, len(patches), MAX_PAYLOAD)
+        )
+        return ((at, old[: len(self._instruction)]) for at, old, done in _PATCH.iter_unpack(replies) if done)
