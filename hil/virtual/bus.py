@@ -1,0 +1,46 @@
+"""What the core and the chip agree on."""
+
+from __future__ import annotations
+
+import enum
+from typing import Protocol
+
+CLOCK_HZ = 64_000_000
+WORD = 0xFFFFFFFF
+PAGE = 1024  # Unicorn's unit of address translation
+PPB = range(0xE0000000, 0xE0100000)
+
+#: Unicorn's accesses to the upper half of its address space call back into the bus. The chip has only the
+#: PPB there, so the rest is a window on what cannot be plain memory in the lower half.
+WINDOW = 0x80000000
+
+
+def through_window(address: int) -> int:
+    return address | WINDOW
+
+
+def behind_window(physical: int) -> int:
+    return physical if physical in PPB else physical & ~WINDOW
+
+
+class Access(enum.IntFlag):
+    """The values are Unicorn's."""
+
+    READ = 1
+    WRITE = 2
+    FETCH = 4
+
+
+class BusError(Exception):
+    """Nothing answers at the address, or not to an access of that width."""
+
+
+class Bus(Protocol):
+    def read(self, address: int, size: int) -> int: ...
+
+    def write(self, address: int, size: int, value: int) -> None: ...
+
+    def route(self, address: int, access: Access) -> int | None:
+        """Where the engine finds the address: in plain memory, through the window, or nowhere."""
+
+    def reset(self, cause: str) -> None: ...

@@ -1,0 +1,128 @@
+"""An nRF52840: the memory map that joins the core, the memories and the peripherals."""
+
+from __future__ import annotations
+
+import ctypes
+import zlib
+from collections import defaultdict
+
+from hil.virtual.bus import PPB, WORD, Access, BusError, through_window
+from hil.virtual.core import Core
+from hil.virtual.memory import CODE_RAM, FICR, FLASH, RAM, SECTOR, UICR, Flash, Ram, RamFault
+from hil.virtual.peripherals import ClockAndPower, Gpio, Registers, Uart
+
+_APB = range(0x40000000, 0x40030000)
+_GPIO = range(0x50000000, 0x50001000)
+_UART_IRQ = 2
+_ALL_ACCESSES = 7
+
+
+class Chip:
+    def __init__(self, name: str) -> None:
+        self.flash = Flash(self._on_flash_change)
+        self.ram = Ram()
+        self.core = Core(self)
+        self.uart = Uart(self, self._on_uart_line)
+        #: Whether the debugger is locked out. The chip decides when it is reset from outside.
+        self.protected = False
+        self.resets = 0
+        self._power = ClockAndPower()
+        self._peripherals: dict[int, Registers | Flash] = defaultdict(Registers)
+        self._peripherals.update(
+            {0x40000000: self._power, 0x40002000: self.uart, 0x4001E000: self.flash, _GPIO.start: Gpio()}
+        )
+        self._ficr = {
+            0x010: SECTOR,
+            0x014: len(FLASH) // SECTOR,
+            0x060: zlib.crc32(name.encode()),  # DEVICEID
+            0x100: 0x52840,
+            0x104: int.from_bytes(b"AAD0"),  # a revision whose access port is open unless APPROTECT is set
+            0x108: 0x2004,
+            0x10C: len(RAM) // 1024,
+            0x110: len(FLASH) // 1024,
+        }
+        for addresses, cells in ((FLASH, self.flash.code), (RAM, self.ram.cells)):
+            pointer = ctypes.addressof(ctypes.c_char.from_buffer(cells))
+            self.core.engine.uc.mem_map_ptr(addresses.start, len(addresses), _ALL_ACCESSES, pointer)
+        self.core.reset("power")
+
+    def reset(self, cause: str) -> None:
+        """The chip's share of `Core.reset`."""
+        self.resets += 1
+        for peripheral in self._peripherals.values():
+            peripheral.reset()
+        self._power.note_reset(cause)
+        if cause != "software":
+            self.protected = self.flash.protected
+        if cause == "power":
+            self._clear_ram()
+
+    def erase_all(self) -> None:
+        """What the control access port offers to a debugger that is locked out."""
+        self.flash.erase_all()
+        self._clear_ram()
+        self.protected = False
+
+    def set_ram_faults(self, faults: list[RamFault]) -> None:
+        self.ram.faults = faults
+        self.core.engine.forget_translations()
+
+    def route(self, address: int, access: Access) -> int | None:
+        if address in CODE_RAM:
+            address += RAM.start - CODE_RAM.start
+        if address in RAM:
+            return (
+                address if access is Access.FETCH or self.ram.is_sound(address) else through_window(address)
+            )
+        if address in FLASH and access is not Access.WRITE:
+            return address
+        known = any(address in addresses for addresses in (FLASH, FICR, UICR, _APB, _GPIO, PPB))
+        return through_window(address) if known and access is not Access.FETCH else None
+
+    def read(self, address: int, size: int) -> int:
+        if address in CODE_RAM:
+            address += RAM.start - CODE_RAM.start
+        if address in RAM:
+            return self.ram.read(address, size)
+        if address in PPB:
+            return self.core.read_ppb(address, size)
+        if address in FLASH:
+            return int.from_bytes(self.flash.code[address : address + size], "little")
+        if address in UICR:
+            return int.from_bytes(self.flash.uicr[address - UICR.start :][:size], "little")
+        if address in FICR:
+            word = self._ficr.get(address & 0xFFC, WORD)
+        else:
+            word = self._peripheral(address).read(address & 0xFFC)
+        return word >> 8 * (address & 3) & (1 << 8 * size) - 1
+
+    def write(self, address: int, size: int, value: int) -> None:
+        if address in CODE_RAM:
+            address += RAM.start - CODE_RAM.start
+        if address in RAM and address + size <= RAM.stop:
+            self.ram.write(address, size, value)
+            self.core.engine.code_changed(address, size)
+        elif address in PPB:
+            self.core.write_ppb(address, size, value)
+        elif address in FLASH or address in UICR:
+            self.flash.program(address, size, value)
+        elif address not in FICR:  # the APB has no byte lanes
+            self._peripheral(address).write(address & 0xFFC, value << 8 * (address & 3) & WORD)
+
+    def _peripheral(self, address: int) -> Registers | Flash:
+        if address not in _APB and address not in _GPIO:
+            raise BusError
+        return self._peripherals[address & ~0xFFF]
+
+    def _clear_ram(self) -> None:
+        self.ram.lose_contents()
+        self.core.engine.code_changed(RAM.start, len(RAM))
+
+    def _on_flash_change(self, address: int, size: int) -> None:
+        self.core.new_firmware = True
+        self.core.engine.code_changed(address, size)
+
+    def _on_uart_line(self, high: bool) -> None:
+        self.core.nvic.set_line(_UART_IRQ, high)
+        if high:
+            self.core.engine.pause()

@@ -1,0 +1,306 @@
+"""A Cortex-M4: the engine, with the architecture's exceptions, sleep, protection and debug state around it.
+
+Time is counted in cycles, one for each instruction, and stands still in debug state. The engine runs until
+the next timer interrupt at the latest, and any write to a system register ends its run, so exceptions are
+taken on the instruction at which they are due (or at the end of its IT block).
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from hil.virtual import debug, mpu
+from hil.virtual.bus import CLOCK_HZ, PPB, WINDOW, WORD, Access, Bus, BusError, behind_window
+from hil.virtual.engine import FAULTMASK, LR, PC, SP, THUMB, XPSR, Engine, Stop
+from hil.virtual.exceptions import Exceptions
+from hil.virtual.nvic import Fault, Nvic, SysTick, Vector
+from hil.virtual.scs import Scs
+from hil.virtual.traps import Traps, is_wide
+
+_YIELD, _WFE, _WFI, _SEV = 1, 2, 3, 4
+_BRANCH_TO_SELF = 0xE7FE
+# The engine cannot see a SEV, and the architecture lets WFE wake for no reason.
+_WFE_CYCLES = CLOCK_HZ // 100
+_FAULTS = {Stop.NO_COPROCESSOR: Fault.NOCP, Stop.UNALIGNED: Fault.UNALIGNED}
+
+
+class Core:
+    def __init__(self, bus: Bus) -> None:
+        self.bus = bus
+        self.engine = Engine(self._translate)
+        self.engine.uc.mmio_map(WINDOW, WINDOW, self._on_read, None, self._on_write, None)
+        self.traps = Traps(self)
+        self.exceptions = Exceptions(self)
+        self.debug = debug.Debug(self)
+        self.retired = 0
+        self.in_reset = False
+        self.fpu_on = False
+        #: Set when flash has changed, so that the next reset can drop what was learnt about the old code.
+        self.new_firmware = False
+        self._cycles = 0
+        self._reset_request: tuple[str | None] | None = None
+        self._clear_state()
+
+    def _clear_state(self) -> None:
+        self.nvic = Nvic()
+        self.systick = SysTick(self.nvic)
+        self.mpu = mpu.Mpu()
+        self.scs = Scs(self)
+        self.halted = self.sleeping = self.locked_up = self.event_register = False
+        self._spinning = False
+        self._wake_at: int | None = None
+        self._protection_stale = True
+
+    @property
+    def now(self) -> int:
+        return self._cycles + self.engine.progress
+
+    # Reset and debug state
+
+    def request_reset(self, cause: str | None) -> None:
+        """Reset after the current instruction or transfer; without a cause, the core alone."""
+        self._reset_request = (cause,)
+
+    @property
+    def reset_is_due(self) -> bool:
+        return self._reset_request is not None
+
+    def reset(self, cause: str | None) -> None:
+        self._reset_request = None
+        if cause == "power":
+            self.debug = debug.Debug(self)
+        if self.new_firmware:
+            self.new_firmware = False
+            self.traps.clear()
+        self._clear_state()
+        if cause:
+            self.bus.reset(cause)
+        cpu, entry = self.engine, self.bus.read(4, 4)
+        cpu.reset()
+        cpu.set(SP, self.bus.read(0, 4) & ~3)
+        cpu.set(LR, WORD)
+        cpu.set(XPSR, THUMB * (entry & 1))
+        cpu.set(PC, entry)
+        self.debug.was_reset = True
+        self.debug.control &= debug.C_DEBUGEN
+        if self.debug.demcr & debug.VC_CORERESET:
+            self.halt(debug.VCATCH)
+
+    def halt(self, reason: int) -> None:
+        if self.debug.enabled:
+            self.halted = True
+            self.sleeping = self.locked_up = self._spinning = False
+            self.debug.control |= debug.C_HALT
+            self.debug.dfsr |= reason
+
+    def debug_control_changed(self) -> None:
+        if not self.debug.control & debug.C_HALT:
+            self.halted = False
+        elif not self.halted:
+            self.halt(debug.HALTED)
+
+    def protection_changed(self) -> None:
+        self._protection_stale = True
+
+    # Running
+
+    def cycles_until_busy(self) -> int | None:
+        """0 if there are instructions to run; None if only the outside world can bring any."""
+        if self.halted or self.in_reset:
+            return None
+        if not self._idle or self._due() is not None:
+            return 0
+        event = self._next_event()
+        return None if event is None else max(event - self._cycles, 0)
+
+    def run(self, cycles: int) -> None:
+        """Let this much time pass, unless the core halts first."""
+        end = self._cycles + cycles
+        while True:
+            if self._reset_request:
+                self.reset(*self._reset_request)
+            if self.halted or self.in_reset or self._cycles >= end:
+                return
+            self.systick.sync(self._cycles)
+            self._update_protection()
+            stepping = bool(self.debug.control & debug.C_STEP)
+            if not self._take_exception():
+                event = self._next_event()
+                limit = 1 if stepping else max(min(end, end if event is None else event) - self._cycles, 1)
+                if self._idle:
+                    self._cycles += limit
+                elif not self._execute(limit, stepping):
+                    continue
+            if stepping and not self.halted:
+                self._take_exception(faults_only=True)
+                self.halt(debug.HALTED)
+
+    @property
+    def _idle(self) -> bool:
+        return self.sleeping or self.locked_up or self._spinning
+
+    def _next_event(self) -> int | None:
+        return min(
+            (at for at in (self.systick.next_interrupt(), self._wake_at) if at is not None), default=None
+        )
+
+    def _due(self) -> int | None:
+        """The exception that wakes a sleeping core, which PRIMASK does not prevent, or pre-empts another."""
+        number = self.nvic.most_urgent() if self.nvic.pending else None
+        if number is None or (number >= Vector.PENDSV and self.debug.control & debug.C_MASKINTS):
+            return None
+        return number if self.nvic.preempts(number, self.exceptions.priority(not self.sleeping)) else None
+
+    def _take_exception(self, faults_only: bool = False) -> bool:
+        if self.sleeping and (self._due() or (self._wake_at is not None and self._cycles >= self._wake_at)):
+            self.sleeping = False
+        if not self.sleeping:
+            self._wake_at = None
+        number = self._due()
+        if number is None or (faults_only and number >= Vector.PENDSV):
+            return False
+        self._spinning = False
+        self.exceptions.take(number)
+        return True
+
+    def _execute(self, limit: int, stepping: bool) -> bool:
+        """False if the engine only paused for new hooks, before its first instruction."""
+        cpu = self.engine
+        if self.fpu_on != (self.scs.cpacr != 0):
+            self.fpu_on = not self.fpu_on
+            self.traps.fpu_switched(self.fpu_on)
+        self.traps.settle()
+        start = cpu.get(PC)
+        exits = self.debug.breakpoints | self.traps.fp_exits
+        if stepping:  # the limit alone would run on to the end of an IT block
+            exits |= {start + (4 if is_wide(self._halfword(start)) else 2)}
+        stop, count = cpu.run(limit, exits)
+        self._cycles += count
+        self.retired += count
+        pc = cpu.get(PC)
+        moved = pc != start or count > 1
+        self.traps.settle()
+        if stop is Stop.PAUSED:
+            self._spinning = count >= limit > 1 and self._halfword(pc) == _BRANCH_TO_SELF and pc not in exits
+        elif stop is Stop.WAITING:
+            self._on_waiting(pc, moved, stepping)
+        elif stop is Stop.UNDEFINED:
+            self._on_undefined(pc, moved)
+        else:
+            self._on_exception(stop)
+        if self.debug.watchpoint_hit:
+            self.debug.watchpoint_hit = False
+            self.halt(debug.DWTTRAP)
+        return count > 0 or stop is not Stop.PAUSED
+
+    def _on_waiting(self, pc: int, moved: bool, stepping: bool) -> None:
+        if moved and self._hint_before(pc) == _WFI:
+            self.sleeping = True
+        elif moved and (stepping or (self.nvic.pending and self._due())):
+            return
+        elif pc in self.debug.breakpoints:
+            self._on_breakpoint()
+        elif pc in self.traps.fp_exits and not self.scs.cpacr:
+            self.exceptions.fault(Fault.NOCP)
+
+    def _on_undefined(self, pc: int, moved: bool) -> None:
+        hint = self._hint_before(pc) if moved else None
+        if not self.engine.thumb:
+            self.exceptions.fault(Fault.INVSTATE)
+        elif hint == _WFE:
+            self.sleeping = not self.event_register and self._hint_before(pc - 2) != _SEV
+            self.event_register, self._wake_at = False, self._cycles + _WFE_CYCLES
+        elif hint != _YIELD:
+            self.exceptions.fault(Fault.UNDEFINSTR)
+
+    def _on_exception(self, stop: Stop) -> None:
+        if stop is Stop.BKPT:
+            self._cycles -= 1
+            self._on_breakpoint()
+        elif stop is Stop.SVC:
+            self.exceptions.raise_now(Vector.SVCALL)
+        elif stop is Stop.EXCEPTION_RETURN:
+            self.exceptions.leave()
+        elif stop is Stop.ABORTED:
+            fault, address = self.traps.fault
+            if fault is Fault.IACCVIOL and address is not None:
+                self.engine.set(PC, address)  # a chained branch leaves pc behind
+            self.exceptions.fault(fault, address)
+        elif stop is Stop.REFUSED:
+            address, access = self.engine.refused
+            protected = not self.mpu.allowed(address, self.engine.privileged) & access
+            if access is Access.FETCH:
+                self.exceptions.fault(Fault.IACCVIOL if protected else Fault.IBUSERR)
+            else:
+                self.exceptions.fault(Fault.DACCVIOL if protected else Fault.PRECISERR, address)
+        else:
+            self.exceptions.fault(_FAULTS[stop])
+
+    def _on_breakpoint(self) -> None:
+        if self.debug.enabled:
+            self.halt(debug.BKPT)
+        else:
+            self.exceptions.unhandled_breakpoint()
+
+    def _halfword(self, address: int) -> int:
+        return self.bus.read(address, 2) if self.bus.route(address, Access.FETCH) is not None else 0
+
+    def _hint_before(self, pc: int) -> int | None:
+        last = self._halfword(pc - 2)
+        if last & 0xFF0F == 0xBF00:
+            return last >> 4 & 15
+        return last & 0xFF if last & 0xFF00 == 0x8000 and self._halfword(pc - 4) == 0xF3AF else None
+
+    # Memory
+
+    def read_ppb(self, address: int, size: int) -> int:
+        word = address & ~3
+        value = self.debug.read(word) if self.debug.owns(word) else self.scs.read(word & 0xFFF)
+        return value >> 8 * (address & 3) & (1 << 8 * size) - 1
+
+    def write_ppb(self, address: int, size: int, value: int) -> None:
+        word, shift = address & ~3, 8 * (address & 3)
+        if not self.debug.owns(word):
+            self.scs.write(word & 0xFFF, value << shift, (1 << 8 * size) - 1 << shift)
+        elif size == 4:
+            self.debug.write(word, value)
+        self.engine.pause()
+
+    def _update_protection(self) -> None:
+        in_force = bool(self.mpu.ctrl & mpu.ENABLE)
+        if in_force and not self.mpu.ctrl & mpu.HFNMIENA:
+            in_force = not (self.nvic.active & {Vector.NMI, Vector.HARD_FAULT} or self.engine.get(FAULTMASK))
+        if in_force == self.mpu.in_force and not self._protection_stale:
+            return
+        if in_force or self.mpu.in_force:
+            self.engine.forget_translations()
+        self.mpu.in_force, self._protection_stale = in_force, False
+        for start, end, access in self.mpu.exceptions():
+            self.traps.watch(start, end, access)
+        for _, start, end, accesses in self.debug.watched_ranges():
+            for access in accesses:
+                self.traps.watch(start, end, access)
+
+    def _translate(self, page: int, access: Access) -> tuple[int, int] | None:
+        privileged = self.engine.privileged
+        allowed = self.mpu.allowed_in_page(page, privileged)
+        physical = self.bus.route(page, access)
+        if physical is None or not allowed & access or (page in PPB and not privileged):
+            return None
+        return physical, allowed & sum(other for other in Access if self.bus.route(page, other) == physical)
+
+    def _on_read(self, uc: Any, offset: int, size: int, _: None) -> int:
+        address = behind_window(WINDOW + offset)
+        try:
+            return self.bus.read(address, size)
+        except BusError:
+            self.traps.abort(Fault.PRECISERR, address)
+            return 0
+
+    def _on_write(self, uc: Any, offset: int, size: int, value: int, _: None) -> None:
+        address = behind_window(WINDOW + offset)
+        try:
+            if not self.engine.aborted:
+                self.bus.write(address, size, value)
+        except BusError:
+            self.traps.abort(Fault.PRECISERR, address)

@@ -1,0 +1,192 @@
+"""Halting debug, the FPB, the DWT and the ROM table (Armv7-M Architecture Reference Manual, C1).
+
+All of this survives a system reset, and is cleared only with the power.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hil.virtual import engine
+from hil.virtual.bus import WORD, Access
+
+if TYPE_CHECKING:
+    from hil.virtual.core import Core
+
+HALTED, BKPT, DWTTRAP, VCATCH = 1, 2, 4, 8  # DFSR
+C_DEBUGEN, C_HALT, C_STEP, C_MASKINTS = 1, 2, 4, 8
+VC_CORERESET, TRCENA = 1, 1 << 24
+
+_DWT, _FPB, _SCS, _ROM = 0xE0001000, 0xE0002000, 0xE000E000, 0xE00FF000
+_DFSR, _DHCSR, _DCRSR, _DCRDR, _DEMCR = 0xE000ED30, 0xE000EDF0, 0xE000EDF4, 0xE000EDF8, 0xE000EDFC
+_DWT_CTRL, _DWT_CYCCNT, _DWT_PCSR = _DWT, _DWT + 4, _DWT + 0x1C
+_CODE_COMPARATORS, _LITERAL_COMPARATORS, _DWT_COMPARATORS = 6, 2, 4
+_FP_COMPS = range(_FPB + 8, _FPB + 8 + 4 * (_CODE_COMPARATORS + _LITERAL_COMPARATORS), 4)
+_DWT_COMPS = range(_DWT + 0x20, _DWT + 0x20 + 16 * _DWT_COMPARATORS, 16)  # COMP, MASK, FUNCTION
+_WATCHED = {5: Access.READ, 6: Access.WRITE, 7: Access.READ | Access.WRITE}
+_MATCHED = 1 << 24
+_DBGKEY = 0xA05F
+_SPECIAL = 20  # DCRSR's selector for these four, a byte each
+_SPECIAL_REGISTERS = (engine.PRIMASK, engine.BASEPRI, engine.FAULTMASK, engine.CONTROL)
+_SELECTORS = dict(enumerate([*engine.R, engine.XPSR, engine.MSP, engine.PSP]))
+_SELECTORS |= {33: engine.FPSCR} | dict(enumerate(engine.S, 64))
+
+
+def _identity(base: int, component_class: int, peripheral_id: int) -> dict[int, int]:
+    pidr = peripheral_id.to_bytes(8, "little")
+    cidr = (0xB105000D | component_class << 12).to_bytes(4, "little")
+    return {base + 0xFD0 + 4 * i: byte for i, byte in enumerate(pidr[4:] + pidr[:4] + cidr)}
+
+
+_CONSTANTS = {
+    **{_ROM + 4 * i: (base - _ROM) & WORD | 3 for i, base in enumerate((_SCS, _DWT, _FPB))},
+    _ROM + 0xFCC: 1,
+    **_identity(_ROM, 0x1, 0x02_000C_4008),
+    **_identity(_SCS, 0xE, 0x04_000B_B00C),
+    **_identity(_DWT, 0xE, 0x04_003B_B002),
+    **_identity(_FPB, 0xE, 0x04_002B_B003),
+}
+
+
+class Debug:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._registers = dict.fromkeys([*_FP_COMPS, *(c + o for c in _DWT_COMPS for o in (0, 4, 8))], 0)
+        self._registers |= {_DCRDR: 0, _DWT_CTRL: 0, _FPB: 0}
+        self._cyccnt = 0
+        self._counted_to = 0
+        self._retired_at = 0
+        self.control = 0
+        self.demcr = 0
+        self.dfsr = 0
+        self.was_reset = False
+        self.watchpoint_hit = False
+        self.breakpoints: frozenset[int] = frozenset()
+
+    @staticmethod
+    def owns(address: int) -> bool:
+        return (
+            address >> 12 != _SCS >> 12
+            or address == _DFSR
+            or _DHCSR <= address <= _DEMCR
+            or address in _CONSTANTS
+        )
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.control & C_DEBUGEN)
+
+    def read(self, address: int) -> int:
+        if address == _DHCSR:
+            return self._status()
+        if address == _DFSR:
+            return self.dfsr
+        if address == _DEMCR:
+            return self.demcr
+        if address == _DWT_CYCCNT:
+            self._count_cycles()
+            return self._cyccnt
+        if address == _DWT_PCSR:
+            return WORD if self._core.halted else self._core.engine.get(engine.PC)
+        value = self._registers.get(address, _CONSTANTS.get(address, 0))
+        if address == _DWT_CTRL:
+            return value | _DWT_COMPARATORS << 28
+        if address == _FPB:
+            return value | _LITERAL_COMPARATORS << 8 | _CODE_COMPARATORS << 4
+        if address - 8 in _DWT_COMPS:
+            self._registers[address] &= ~_MATCHED
+        return value
+
+    def write(self, address: int, value: int) -> None:
+        if address == _DHCSR:
+            if value >> 16 == _DBGKEY:
+                self.control = value & 0xF if value & C_DEBUGEN else 0
+                self._core.debug_control_changed()
+        elif address == _DCRSR:
+            if self._core.halted:
+                self._transfer_register(value & 0x7F, bool(value >> 16 & 1))
+        elif address == _DCRDR:
+            self._registers[address] = value
+        elif address == _DFSR:
+            self.dfsr &= ~value
+        elif address == _DEMCR:
+            self._count_cycles()
+            self.demcr = value & 0x010F07F1
+        elif address == _FPB or address in _FP_COMPS:
+            self._write_fpb(address, value)
+        elif self.demcr & TRCENA:
+            self._write_dwt(address, value)
+
+    def watched_ranges(self) -> list[tuple[int, int, int, Access]]:
+        """(comparator, start, end, accesses) for each data watchpoint."""
+        ranges = []
+        for comparator in _DWT_COMPS if self.demcr & TRCENA else ():
+            if accesses := _WATCHED.get(self._registers[comparator + 8] & 15):
+                size = 1 << self._registers[comparator + 4]
+                start = self._registers[comparator] & -size
+                ranges.append((comparator, start, start + size, accesses))
+        return ranges
+
+    def watches(self, address: int, size: int, access: Access) -> bool:
+        matched = False
+        for comparator, start, end, accesses in self.watched_ranges():
+            if access & accesses and address < end and start < address + size:
+                self._registers[comparator + 8] |= _MATCHED
+                matched = self.enabled
+        return matched
+
+    def _status(self) -> int:
+        core = self._core
+        flags = {
+            16: True,  # S_REGRDY
+            17: core.halted,
+            18: core.sleeping and not core.halted,
+            19: core.locked_up,
+            24: core.retired != self._retired_at,
+            25: self.was_reset,
+        }
+        self._retired_at, self.was_reset = core.retired, core.in_reset
+        return self.control | sum(flag << bit for bit, flag in flags.items())
+
+    def _transfer_register(self, selector: int, write: bool) -> None:
+        cpu, value = self._core.engine, self._registers[_DCRDR]
+        if selector == _SPECIAL and write:
+            for register, byte in zip(_SPECIAL_REGISTERS, value.to_bytes(4, "little"), strict=True):
+                cpu.set(register, byte)
+        elif selector == _SPECIAL:
+            self._registers[_DCRDR] = int.from_bytes(map(cpu.get, _SPECIAL_REGISTERS), "little")
+        elif (register := _SELECTORS.get(selector)) is None:
+            return
+        elif write:
+            cpu.set(register, value & ~3 if register in (engine.SP, engine.MSP, engine.PSP) else value)
+        else:
+            self._registers[_DCRDR] = cpu.get(register)
+
+    def _write_fpb(self, address: int, value: int) -> None:
+        if address != _FPB:
+            self._registers[address] = value & 0xDFFFFFFD
+        elif value & 2:  # KEY
+            self._registers[address] = value & 1
+        comparators = [self._registers[a] for a in _FP_COMPS[:_CODE_COMPARATORS]]
+        self.breakpoints = frozenset(
+            comparator & 0x1FFFFFFC | 2 * half
+            for comparator in comparators
+            for half in (0, 1)
+            if self._registers[_FPB] and comparator & 1 and comparator >> 30 + half & 1
+        )
+
+    def _write_dwt(self, address: int, value: int) -> None:
+        self._count_cycles()
+        if address == _DWT_CYCCNT:
+            self._cyccnt = value
+        elif address == _DWT_CTRL:
+            self._registers[address] = value & 0x007F1FFF
+        elif address in self._registers:
+            self._registers[address] = value & 15 if address - 4 in _DWT_COMPS else value & WORD
+            self._core.protection_changed()
+
+    def _count_cycles(self) -> None:
+        now = self._core.now
+        if self.demcr & TRCENA and self._registers[_DWT_CTRL] & 1:
+            self._cyccnt = (self._cyccnt + now - self._counted_to) & WORD
+        self._counted_to = now

@@ -1,0 +1,209 @@
+"""A board's process: it answers its socket, carries the UART to a pseudo-terminal, and keeps time.
+
+A busy core runs as fast as it can, in slices between which messages are served. An idle one is woken by
+the wall clock, and otherwise the process blocks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import select
+import socket
+import time
+import tty
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hil.errors import ArgumentError, DeviceUnavailable
+from hil.virtual import protocol
+from hil.virtual.bus import CLOCK_HZ
+from hil.virtual.chip import Chip
+from hil.virtual.memory import RAM, RamFault
+from hil.virtual.peripherals import Uart
+from hil.virtual.probe import Probe, Unplugged
+
+_SLICE_CYCLES = 50_000
+_LONGEST_NAP_CYCLES = CLOCK_HZ  # time for which this process was suspended is not made up
+_UART_POLL_S = 0.005
+_CLIENT_TIMEOUT_S = 5
+
+
+class _SerialPort:
+    """A pseudo-terminal. As on a USB serial port, output is lost while nobody has it open."""
+
+    def __init__(self) -> None:
+        self._master, slave = os.openpty()
+        tty.setraw(slave)
+        self.path = os.ttyname(slave)
+        os.close(slave)
+        os.set_blocking(self._master, False)
+        self._poll = select.poll()
+        self._poll.register(self._master, select.POLLIN)
+
+    def exchange(self, uart: Uart) -> None:
+        events = sum(event for _, event in self._poll.poll(0))
+        if not (uart.sent or events & select.POLLIN):
+            return
+        with contextlib.suppress(OSError):
+            if events & select.POLLIN and not uart.received:
+                uart.received.extend(os.read(self._master, 4096))
+        with contextlib.suppress(OSError):
+            taken = len(uart.sent) if events & select.POLLHUP else os.write(self._master, uart.sent)
+            del uart.sent[:taken]
+        uart.update()
+
+
+class Server:
+    def __init__(self, name: str, private: bool) -> None:
+        self._chip = Chip(name)
+        self._probe = Probe(self._chip, name)
+        self._serial = _SerialPort()
+        self._private = private
+        self._clients: list[socket.socket] = []
+        self._owner: socket.socket | None = None
+        self._powered = True
+        self._round_trips = self._power_cycles = 0
+
+    @property
+    def serial_path(self) -> str:
+        return self._serial.path
+
+    def serve(self, listener: socket.socket, lifeline: int | None) -> None:
+        """Until the descriptor `lifeline` reaches its end, if there is one."""
+        core = self._chip.core
+        while True:
+            # Nobody can look at a private board without the probe, so it waits for one.
+            alive = self._powered and (self._owner is not None or not self._private)
+            nap = core.cycles_until_busy() if alive else None
+            timeout = None if nap is None else nap / CLOCK_HZ
+            if alive and not core.halted and self._chip.uart.in_use:
+                timeout = _UART_POLL_S if timeout is None else min(timeout, _UART_POLL_S)
+            watched: list[Any] = [listener, *self._clients, *([] if lifeline is None else [lifeline])]
+            before = time.monotonic()
+            ready = select.select(watched, [], [], timeout)[0]
+            if lifeline in ready and lifeline is not None and not os.read(lifeline, 4096):
+                return
+            if alive and nap != 0:
+                core.run(
+                    min(int((time.monotonic() - before) * CLOCK_HZ) + 1, _LONGEST_NAP_CYCLES, nap or CLOCK_HZ)
+                )
+            self._serial.exchange(self._chip.uart)
+            for client in [client for client in self._clients if client in ready]:
+                self._serve_message(client)
+            if listener in ready:
+                self._clients.append(listener.accept()[0])
+                self._clients[-1].settimeout(_CLIENT_TIMEOUT_S)
+            if alive and core.cycles_until_busy() == 0:
+                core.run(_SLICE_CYCLES)
+                self._serial.exchange(self._chip.uart)
+
+    def _serve_message(self, client: socket.socket) -> None:
+        try:
+            kind, payload = protocol.receive(client)
+            try:
+                reply = self._reply(client, kind, payload)
+            except (ArgumentError, DeviceUnavailable) as error:
+                kind, reply = protocol.ERROR, json.dumps([type(error).__name__, str(error)]).encode()
+            protocol.send(client, kind, reply)
+        except (OSError, Unplugged):
+            self._drop(client)
+
+    def _drop(self, client: socket.socket) -> None:
+        if client in self._clients:
+            self._clients.remove(client)
+        client.close()
+        if client is self._owner:
+            self._owner = None
+
+    def _reply(self, client: socket.socket, kind: int, payload: bytes) -> bytes:
+        if kind == protocol.PACKETS and client is self._owner:
+            self._round_trips += 1
+            answers = [self._probe.answer(packet) for packet in protocol.split_packets(payload)]
+            self._serial.exchange(self._chip.uart)
+            return protocol.join_packets(answers)
+        if kind == protocol.CLAIM:
+            if not self._powered:
+                raise DeviceUnavailable("its power is off")
+            if self._owner is not None:
+                raise DeviceUnavailable("another program has its probe open")
+            self._owner = client
+            return b""
+        try:
+            name, arguments = json.loads(payload)
+            return json.dumps(getattr(self, f"_do_{name}")(**arguments)).encode()
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ArgumentError(f"the virtual board cannot do {payload!r}: {error}") from error
+
+    def _do_status(self) -> dict[str, Any]:
+        chip = self._chip
+        return {
+            "powered": self._powered,
+            "in_use": self._owner is not None,
+            "serial_port": self.serial_path,
+            "round_trips": self._round_trips,
+            "packets": self._probe.packets,
+            "erased_sectors": chip.flash.erased_sectors,
+            "mass_erases": chip.flash.mass_erases,
+            "programmed_words": chip.flash.programmed_words,
+            "resets": chip.resets,
+            "power_cycles": self._power_cycles,
+            "instructions": chip.core.retired,
+            "injections": len(self._probe.injections),
+        }
+
+    def _do_power(self, on: bool) -> None:
+        if on and not self._powered:
+            self._probe.power_cycle()
+            self._power_cycles += 1
+        elif not on and self._owner is not None:
+            self._drop(self._owner)
+        self._powered = on
+
+    def _do_inject(self, trouble: str, after_packets: int) -> None:
+        if trouble not in protocol.TROUBLES or after_packets < 0:
+            raise ArgumentError(
+                f"cannot inject {trouble!r} after {after_packets} packets; "
+                f"choose one of {', '.join(protocol.TROUBLES)}, and 0 or more packets"
+            )
+        self._probe.injections[self._probe.packets + after_packets] = trouble
+
+    def _do_break_ram(self, **fields: int) -> None:
+        fault = RamFault(**fields)
+        if not RAM.start <= fault.start < fault.end <= RAM.stop:
+            raise ArgumentError(
+                f"{fault.start:#x}..{fault.end:#x} is not within RAM, {RAM.start:#x}..{RAM.stop:#x}"
+            )
+        self._chip.set_ram_faults([*self._chip.ram.faults, fault])
+
+    def _do_repair(self) -> None:
+        self._probe.repair()
+        self._chip.set_ram_faults([])
+
+
+@contextlib.contextmanager
+def listening(folder: Path, name: str) -> Iterator[socket.socket]:
+    """Own the name for as long as this process lives, taking it over from a board that was killed."""
+    path = folder / f"{name}.sock"
+    with open(folder / f"{name}.lock", "a") as lock, socket.socket(socket.AF_UNIX) as listener:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DeviceUnavailable(
+                f"a virtual board called {name!r} is running already; choose another name"
+            ) from None
+        path.unlink(missing_ok=True)
+        try:
+            listener.bind(str(path))
+        except OSError as error:
+            raise DeviceUnavailable(
+                f"cannot listen on {path}: {error}; set HIL_VIRTUAL_DIR to a short path"
+            ) from error
+        listener.listen()
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
