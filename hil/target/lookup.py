@@ -40,12 +40,9 @@ def find_target(name_or_path: str | Path, project: Path | None = None) -> Target
 
 
 def list_targets(project: Path | None = None) -> dict[str, Path]:
-    """The built-in targets and the project's own, which win. `project` defaults to the working directory.
-
-    The project's are in the nearest `targets` folder at or above it, within the same repository.
-    """
+    """The built-in targets and those in `project_folder(project)`, which win."""
     found = _files_in(_BUILTIN)
-    if folder := _project_folder(project):
+    if folder := project_folder(project):
         found |= _files_in(folder)
     return dict(sorted(found.items()))
 
@@ -56,7 +53,8 @@ def is_path(name_or_path: str | Path) -> bool:
     return name_or_path.lower().endswith(_SUFFIXES) or "/" in name_or_path or "\\" in name_or_path
 
 
-def _project_folder(project: Path | None) -> Path | None:
+def project_folder(project: Path | None) -> Path | None:
+    """The nearest `targets` folder at or above `project` (the working directory), in the same repository."""
     start = Path(os.path.abspath(project or "."))
     for folder in (start, *start.parents):
         if os.path.isdir(folder / "targets"):
@@ -101,13 +99,13 @@ def _load(path: Path, project: Path | None) -> Target:
 def _parent(extends: Node, project: Path | None) -> Path:
     name = fields.text(extends, "extends")
     if is_path(name):
-        path = fields.path(extends, "extends")
-        if not os.path.isfile(path):
-            raise extends.error(_no_file(path))
-        return path
+        file = fields.path(extends, "extends")
+        if not os.path.isfile(file):
+            raise extends.error(_no_file(file))
+        return file
     # A built-in target means the same in every project.
     folder = extends.path.parent
-    folders = [folder] if folder == _BUILTIN else [folder, _project_folder(project), _BUILTIN]
+    folders = [folder] if folder == _BUILTIN else [folder, project_folder(project), _BUILTIN]
     listings = [_files_in(folder) for folder in folders if folder]
     found = [path for listing in listings if (path := _named(name, listing))]
     if not found:

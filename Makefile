@@ -1,0 +1,31 @@
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = VENV='$(VENV)' scripts/install
+
+.PHONY: demo test lint bench
+
+# Without the Arm tools the demo still runs on the host, and ends with the line that installs them.
+demo:
+	@$(INSTALL) python demo
+	@if $(INSTALL) tools demo; then \
+	    '$(BIN)/pytest' examples --target=host,qemu-cortex-m3; \
+	else \
+	    '$(BIN)/pytest' examples --target=host; status=$$?; \
+	    $(INSTALL) advice demo; exit $$status; \
+	fi
+
+test: lint
+	@$(INSTALL) tools test
+	'$(BIN)/pytest' -n 2 $(PYTEST_ARGS)
+
+lint:
+	@$(INSTALL) python test
+	'$(BIN)/ruff' check .
+	'$(BIN)/ruff' format --check .
+	'$(BIN)/mypy'
+	'$(BIN)/lint-imports' --no-cache
+
+bench:
+	@$(INSTALL) python test
+	@$(INSTALL) tools bench
+	'$(BIN)/python' -m benchmarks $(BENCH_ARGS)

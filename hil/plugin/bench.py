@@ -1,0 +1,110 @@
+"""The devices of one pytest process, and the fresh start that each test gets.
+
+A test's set-up has up to two phases, and each begins afresh: fixtures of a wider scope, which must not see
+what the previous test left; then function fixtures and the test itself, which must not depend on whether
+the wider fixtures happened to run just now.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from hil.lab.crew import Crew
+from hil.plugin.selection import Choice
+
+if TYPE_CHECKING:
+    from hil.lab.connect import LabDevice
+    from hil.target.model import Target
+
+_BENCH = pytest.StashKey["Bench"]()
+
+
+class Phase(enum.Enum):
+    WIDER_FIXTURES = enum.auto()
+    TEST = enum.auto()
+
+
+class Bench:
+    def __init__(self) -> None:
+        self.crew = Crew()
+        #: The devices in use: the `device` fixture's, and those from `hil_connect`.
+        self.devices: list[LabDevice] = []
+        self.folder = Path()
+        self._idle: dict[str, LabDevice] = {}
+        self._item: pytest.Item | None = None
+        self._phase: Phase | None = None
+
+    @contextlib.contextmanager
+    def device_for(self, choice: Choice) -> Iterator[LabDevice]:
+        """The target's one connection. A shared board is given back afterwards; anything else stays open."""
+        device = self._idle.pop(choice.label, None) or self._open(choice.target)
+        try:
+            with self._in_use(device):
+                yield device
+        finally:
+            if device._link.is_shared:
+                device.close()
+            else:
+                self._idle[choice.label] = device
+
+    @contextlib.contextmanager
+    def extra_device(self, target: Target) -> Iterator[LabDevice]:
+        with contextlib.closing(self._open(target)) as device, self._in_use(device):
+            yield device
+
+    def start(self, item: pytest.Item) -> None:
+        self._item, self._phase = item, None
+        self.set_folder(item.path.parent)
+
+    def enter(self, phase: Phase) -> None:
+        if self._phase not in (phase, Phase.TEST):
+            self._phase = phase
+            for device in self.devices:
+                self._freshen(device)
+
+    def set_folder(self, folder: Path) -> None:
+        self.folder = folder
+        for device in self.devices:
+            device._folder = folder
+
+    def leave_fixture(self) -> None:
+        """After a fixture's teardown, which may be part of the next test's set-up."""
+        if self._item:
+            self.set_folder(self._item.path.parent)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[1].close()
+
+    def _open(self, target: Target) -> LabDevice:
+        from hil.lab.connect import LabDevice
+
+        return LabDevice(target, self.crew)
+
+    @contextlib.contextmanager
+    def _in_use(self, device: LabDevice) -> Iterator[None]:
+        self._freshen(device)
+        device._folder = self.folder
+        self.devices.append(device)
+        try:
+            yield
+        finally:
+            self.devices.remove(device)
+
+    def _freshen(self, device: LabDevice) -> None:
+        assert self._item
+        keep_state = self._item.get_closest_marker("hil_no_reset") is not None
+        device._begin_test(keep_state=keep_state, fixtures=getattr(self._item, "funcargs", {}))
+
+
+def bench(config: pytest.Config) -> Bench:
+    if _BENCH not in config.stash:
+        config.stash[_BENCH] = Bench()
+        config.add_cleanup(config.stash[_BENCH].close)
+    return config.stash[_BENCH]

@@ -1,0 +1,90 @@
+"""The fixtures, and the hooks that tell the bench where a test has got to.
+
+`device` has session scope, so fixtures of any scope and Hypothesis can use it; the hooks make it fresh.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from hil.plugin.bench import Phase, bench
+from hil.plugin.selection import Choice, selection
+
+if TYPE_CHECKING:
+    from hil.device.device import Device
+
+
+@pytest.fixture(scope="session")
+def _hil_choice(request: pytest.FixtureRequest) -> Iterator[Choice]:
+    choice: Choice = getattr(request, "param", None) or selection(request.config).choice_of(
+        request._pyfuncitem
+    )
+    with bench(request.config).crew.taking_several() if choice.several_devices else contextlib.nullcontext():
+        yield choice
+
+
+@pytest.fixture(scope="session")
+def hil_device(_hil_choice: Choice, pytestconfig: pytest.Config) -> Iterator[Device]:
+    """The device under test, on each chosen target. Every test finds it in a fresh state."""
+    with bench(pytestconfig).device_for(_hil_choice) as device:
+        yield device
+
+
+@pytest.fixture(scope="session")
+def device(hil_device: Device) -> Device:
+    """The device under test: the same as `hil_device`."""
+    return hil_device
+
+
+@pytest.fixture
+def hil_connect(_hil_choice: Choice, pytestconfig: pytest.Config) -> Iterator[Callable[..., Device]]:
+    """`hil_connect(target=None)` gives one more device until the test ends; by default, like `device`."""
+    with contextlib.ExitStack() as devices:
+
+        def connect(target: str | Path | None = None) -> Device:
+            here = bench(pytestconfig)
+            found = (
+                _hil_choice.target if target is None else selection(pytestconfig).find(target, here.folder)
+            )
+            return devices.enter_context(here.extra_device(found))
+
+        yield connect
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
+    bench(item.config).start(item)
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(
+    fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+) -> Generator[None, object, object]:
+    here = bench(request.config)
+    here.enter(Phase.TEST if fixturedef.scope == "function" else Phase.WIDER_FIXTURES)
+    outer = here.folder
+    code = getattr(inspect.unwrap(fixturedef.func), "__code__", None)
+    own = Path(code.co_filename).parent if code else outer
+    here.set_folder(own)
+    try:
+        return (yield)
+    finally:
+        here.set_folder(outer)
+        request.addfinalizer(lambda: here.set_folder(own))  # the last added runs first
+
+
+def pytest_fixture_post_finalizer(request: pytest.FixtureRequest) -> None:
+    bench(request.config).leave_fixture()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    bench(item.config).enter(Phase.TEST)
+    return (yield)

@@ -1,0 +1,207 @@
+"""Which targets a run uses, and the parametrisation that runs each test on each of them.
+
+`--target` is a popular name, and a second registration stops pytest from starting. So it is ours only when
+it was typed and nobody else has taken it. When somebody has, its value still counts if it names one of our
+targets: `--target=qemu-cortex-m3` must never quietly run on the host.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from hil.errors import TargetError
+
+if TYPE_CHECKING:
+    from hil.target.model import Target
+
+#: The parametrised fixture under every other one.
+CHOICE_FIXTURE = "_hil_choice"
+
+_OPTION = "--target"
+_HELP = "a target's name or YAML file; repeat it, or use commas, to run each test on several"
+_FOREIGN_VALUES = pytest.StashKey[list[str]]()
+_SELECTION = pytest.StashKey["Selection"]()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A target that tests were asked to run on, or why there is none."""
+
+    label: str
+    found: Target | TargetError = field(compare=False)
+    # Tests with several devices have a choice of their own, so that pytest gives back the board in between.
+    several_devices: bool = False
+
+    @property
+    def target(self) -> Target:
+        if isinstance(self.found, TargetError):
+            raise TargetError(str(self.found))
+        return self.found
+
+
+class Selection:
+    """The run's targets. Nothing is read until a test needs one."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._defaults: dict[Path, Sequence[str]] = {}
+        self._choices: dict[Path, Choice] = {}
+        self._by_folder: dict[Path | None, list[Choice]] = {}
+
+    def set_default(self, folder: Path, names: Sequence[str]) -> None:
+        """Run the tests under `folder` on these targets, rather than on the host, when none is chosen."""
+        self._defaults[folder] = names
+
+    def choices(self, test_file: Path) -> list[Choice]:
+        folder = next((parent for parent in test_file.parents if parent in self._defaults), None)
+        if folder not in self._by_folder:
+            default = self._defaults[folder] if folder else ["host"]
+            self._by_folder[folder] = self._chosen or self._find(default, self._config.rootpath)
+        return self._by_folder[folder]
+
+    def choice_of(self, item: pytest.Item) -> Choice:
+        callspec = getattr(item, "callspec", None)
+        if callspec and CHOICE_FIXTURE in callspec.params:
+            choice: Choice = callspec.params[CHOICE_FIXTURE]
+            return choice
+        first, *others = self.choices(item.path)
+        if others:
+            raise TargetError(
+                f"{item.name} cannot run once per target, since `device` is not among its arguments or its "
+                "fixtures'; add it there, or choose a single target"
+            )
+        return first
+
+    @cached_property
+    def project(self) -> Path:
+        """Where the search for the project's `targets` folder starts."""
+        from hil.target.lookup import project_folder
+
+        root, here = self._config.rootpath, self._config.invocation_params.dir
+        starts = (root, *(here / argument.partition("::")[0] for argument in self._config.args[:1]), here)
+        return next((start for start in starts if project_folder(start)), root)
+
+    @cached_property
+    def known(self) -> list[Choice]:
+        """Every target that a marker may refer to, whether or not this run uses it."""
+        from hil.target.lookup import list_targets
+
+        names = [*list_targets(self.project), *itertools.chain(*self._defaults.values())]
+        ini_folder = self._config.inipath.parent if self._config.inipath else self._config.rootpath
+        return [
+            *self._chosen,
+            *self._find(names, self._config.rootpath),
+            *self._find(_split(self._config.getini("hil_target")), ini_folder),
+        ]
+
+    def find(self, name: str | Path, folder: Path) -> Target:
+        """A target by name, or by a path that starts at `folder`."""
+        from hil.target.lookup import find_target, is_path
+
+        return find_target(folder / os.path.expanduser(name) if is_path(name) else name, self.project)
+
+    @cached_property
+    def _chosen(self) -> list[Choice]:
+        config = self._config
+        here = config.invocation_params.dir
+        if typed := config.getoption("hil_target"):
+            return self._find(_split(typed) or [""], here)
+        foreign = self._find(_split(config.stash.get(_FOREIGN_VALUES, [])), here)
+        if any(not isinstance(choice.found, TargetError) for choice in foreign):
+            return foreign
+        if names := _split([os.environ.get("HIL_TARGET", "")]):
+            return self._find(names, here)
+        if names := _split(config.getini("hil_target")):
+            return self._find(names, config.inipath.parent if config.inipath else config.rootpath)
+        advice = f"Another plugin owns {_OPTION}; if the value is meant for it, add --hil-target=NAME"
+        return [Choice(choice.label, TargetError(f"{choice.found}\n{advice}")) for choice in foreign]
+
+    def _find(self, names: Iterable[str], folder: Path) -> list[Choice]:
+        return list(dict.fromkeys(self._choice(name, folder) for name in names))
+
+    def _choice(self, name: str, folder: Path) -> Choice:
+        try:
+            target = self.find(name, folder)
+        except TargetError as error:
+            return Choice(name, error)
+        assert target.path
+        if target.path not in self._choices:
+            # The label keys the connection, so two files of one name need two labels.
+            twins = sum(choice.target.name == target.name for choice in self._choices.values())
+            self._choices[target.path] = Choice(
+                f"{target.name}~{twins + 1}" if twins else target.name, target
+            )
+        return self._choices[target.path]
+
+
+def selection(config: pytest.Config) -> Selection:
+    return config.stash.setdefault(_SELECTION, Selection(config))
+
+
+def uses_target(item: pytest.Item) -> bool:
+    return CHOICE_FIXTURE in getattr(item, "fixturenames", ())
+
+
+def _split(values: Iterable[str]) -> list[str]:
+    return [name.strip() for value in values for name in value.split(",") if name.strip()]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("hil", "hardware in the loop")
+    group.addoption("--hil-target", action="append", dest="hil_target", metavar="TARGET", help=_HELP)
+    parser.addini("hil_target", "the targets to use when none is chosen", type="linelist")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None]:
+    separate = [value for option, value in itertools.pairwise(args) if option == _OPTION]
+    joined = [argument.partition("=")[2] for argument in args if argument.startswith(f"{_OPTION}=")]
+    early = early_config.known_args_namespace
+    if not _is_taken(parser):
+        # Until the option exists its value passes for a test path, which would hide testpaths' conftests.
+        for value in separate:
+            if value in early.file_or_dir:
+                early.file_or_dir.remove(value)
+    yield
+    if _is_taken(parser):
+        early_config.stash[_FOREIGN_VALUES] = separate + joined
+    elif joined or _OPTION in args or early.help:
+        parser.getgroup("hil").addoption(
+            _OPTION, action="append", dest="hil_target", metavar="TARGET", help="the same as --hil-target"
+        )
+
+
+def _is_taken(parser: pytest.Parser) -> bool:
+    groups = (parser._anonymous, *parser._groups)  # pytest has no public way to ask
+    return any(_OPTION in option.names() for group in groups for option in group.options)
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if session.config.getoption("hil_target"):
+        for choice in selection(session.config).choices(session.config.rootpath):
+            if isinstance(choice.found, TargetError):
+                raise pytest.UsageError(str(choice.found))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    needed = set(metafunc.fixturenames)
+    if CHOICE_FIXTURE not in needed:
+        return
+    # In a project of its own, `device` may be a parameter such as "cpu".
+    if metafunc._calls and "device" in metafunc._calls[0].params and "hil_connect" not in needed:
+        return
+    choices = selection(metafunc.config).choices(metafunc.definition.path)
+    values = [Choice(choice.label, choice.found, "hil_connect" in needed) for choice in choices]
+    labels = [choice.label for choice in choices]
+    metafunc.parametrize(CHOICE_FIXTURE, values, ids=labels, indirect=True, scope="session")
