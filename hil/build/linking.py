@@ -1,0 +1,181 @@
+"""Compiling the user's files and linking them: what images and modules have in common."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hil.build.compiling import LANGUAGES, assemble, compile_all, files_named_in, flag_values
+from hil.build.sources import ARCHIVE_SUFFIXES, Sources
+from hil.build.store import Job
+from hil.build.toolchain import Symbol, list_symbols, run
+from hil.errors import BuildError
+
+_CXX_PREFIXES = ("_Z", "__cxa_", "__gxx_")
+
+
+@dataclass
+class Frame:
+    """What is linked around the user's objects."""
+
+    flags: list[str | Path]
+    before: list[Path] = field(default_factory=list)
+    after: list[Path] = field(default_factory=list)
+    pull: Sequence[str] = ()
+    #: Raises BuildError if the linked file does not fit.
+    check: Callable[[Path], None] = lambda _: None
+
+
+def build(job: Job, sources: Sources, frame: Frame) -> Path:
+    """Keeps all that can be kept.
+
+    Unused inline functions and archive members are a bonus. They may need a symbol that nothing defines, or more
+    room than there is, in code that builds well elsewhere; then they are left out.
+    """
+    inline = [True, False] if any(LANGUAGES.get(file.suffix) == "c" for file in sources.files) else [False]
+    archives = [file.suffix in ARCHIVE_SUFFIXES for file in sources.files]
+    whole = [True, False] if any(archives) and not all(archives) else [True]
+    *attempts, last = [(keep, all_members) for all_members in whole for keep in inline]
+    for attempt in attempts:
+        try:
+            return _Link(job, sources, frame, *attempt).run()
+        except BuildError:
+            continue
+    return _Link(job, sources, frame, *last).run()
+
+
+def rename_symbols(
+    job: Job, sources: Sources, elf: Path, renamed: dict[str, str], dropped: Iterable[str] = ()
+) -> None:
+    """In the table that debuggers read; the dynamic linker's stays as it is."""
+    flags = [f"--redefine-sym={old}={new}" for old, new in renamed.items()]
+    if names := "".join(f"{name}\n" for name in dropped):
+        flags.append(f"--strip-symbols={job.write('dropped.txt', names)}")
+    if flags:
+        run([sources.toolchain.driver.tool("objcopy"), *flags, elf], f"editing the symbols of {sources.name}")
+
+
+class _Link:
+    def __init__(
+        self, job: Job, sources: Sources, frame: Frame, keep_inline: bool, all_members: bool
+    ) -> None:
+        self._job, self._sources, self._frame = job, sources, frame
+        self._keep_inline, self._all_members = keep_inline, all_members
+        self._driver = sources.toolchain.driver
+        self._output = job.folder / "out.elf"
+        self._objects = {file: file for file in sources.files}
+        self._prebuilt = [file for file in sources.files if file.suffix not in LANGUAGES]
+
+    def run(self) -> Path:
+        sources = self._sources
+        self._compile([file for file in sources.files if file.suffix in LANGUAGES])
+        supplied, shared = self._prepare_mocks() if sources.mocks else ([], [])
+        extra: list[str | Path] = []
+        if sources.is_cortex_m:
+            extra += [f"-Wl,--require-defined={name}" for name in self._frame.pull]
+        else:
+            shared += self._frame.pull
+        # A function of a shared library has no address in our file, so it gets one that jumps there.
+        stubs = [f"supply {name}" for name in supplied] + [f"forward {name}" for name in shared]
+        if stubs:
+            extra.append(
+                assemble(self._job, self._driver, sources.abi_flags, "stubs", "\n".join(stubs) + "\n")
+            )
+        try:
+            self._link([*extra, *(f"-Wl,--wrap={name}" for name in shared)])
+        except BuildError as error:
+            raise _with_advice(error) from None
+        rename_symbols(self._job, sources, self._output, {f"__wrap_{name}": name for name in shared})
+        self._frame.check(self._output)
+        return self._output
+
+    def _compile(self, files: Sequence[Path], opaque: bool = False) -> None:
+        units = [self._sources.unit(file, keep_inline=self._keep_inline, opaque=opaque) for file in files]
+        self._objects.update(zip(files, compile_all(self._job, self._sources.toolchain, units), strict=True))
+
+    def _prepare_mocks(self) -> tuple[list[str], list[str]]:
+        """Recompile the files that define a mock. Gives the mocks that nothing defines, and a shared library's."""
+        mocks = self._sources.mocks
+        tables = {file: list_symbols(self._driver, made) for file, made in self._objects.items()}
+        has_lto = any(flag.startswith("-flto") for flag in self._sources.cflags)  # it hides statics
+        definers = [
+            file
+            for file, table in tables.items()
+            if file.suffix in LANGUAGES and (has_lto or any(s.defined for s in _matching(mocks, table)))
+        ]
+        self._compile(definers, opaque=True)
+        wanted = [symbol for table in tables.values() for symbol in _matching(mocks, table)]
+        outside = sorted({symbol.name for symbol in wanted} - {s.name for s in wanted if s.defined})
+        required = [f"-Wl,--undefined={name}" for name in outside]
+        self._link([*required, "-Wl,--unresolved-symbols=ignore-all", "-Wl,--noinhibit-exec"])
+        linked = list_symbols(self._driver, self._output)
+        for mock in mocks:
+            _check_mock(mock, [*wanted, *linked], self._sources.name)
+        defined = {symbol.name for symbol in linked if symbol.defined}
+        missing = sorted({symbol.name for symbol in _matching(mocks, linked)}.union(outside) - defined)
+        shared = [symbol.name for symbol in linked if symbol.name in missing and symbol.versioned]
+        return [name for name in missing if name not in shared], shared
+
+    def _link(self, extra: Sequence[str | Path]) -> None:
+        sources, frame, job = self._sources, self._frame, self._job
+        objects: list[str | Path] = list(self._objects.values())
+        if self._all_members:
+            objects = ["-Wl,--whole-archive", *objects, "-Wl,--no-whole-archive"]
+        rule = job.folder / "linker.d"
+        libraries = ["-lstdc++"] if self._needs_cxx() else []
+        command = [
+            *(self._driver.path, "-o", self._output, *frame.flags, "-Xlinker", f"--dependency-file={rule}"),
+            *("-Wl,--no-gc-sections", "-Wl,--export-dynamic"),  # against a specs file, and against LTO
+            *(*frame.before, "-Wl,--start-group", *objects, *extra, *sources.link_flags, *frame.after),
+            *(*libraries, "-lm", "-Wl,--end-group"),
+        ]
+        run(command, f"linking {sources.name}", sources.cwd or str(job.folder))
+        cwd = sources.cwd or ""
+        named = re.findall(r"^(.+):$", os.fsdecode(rule.read_bytes()), re.MULTILINE)
+        files = {os.path.join(cwd, name) for name in named}
+        job.read(
+            file for file in files if os.path.isfile(file) and not file.startswith(str(job.folder.parent))
+        )
+        job.read(os.path.join(cwd, folder) for folder in flag_values(sources.link_flags, "-L"))
+        job.read([*self._prebuilt, *files_named_in(sources.link_flags, sources.cwd)])
+
+    def _needs_cxx(self) -> bool:
+        return any(LANGUAGES.get(file.suffix) == "c++" for file in self._sources.files) or any(
+            symbol.name.startswith(_CXX_PREFIXES) and not symbol.defined
+            for file in self._prebuilt
+            for symbol in list_symbols(self._driver, file)
+        )
+
+
+def _matching(mocks: Sequence[str], symbols: Iterable[Symbol]) -> list[Symbol]:
+    """By C name, or by C++ name in the Itanium mangling: ns::f is _ZN2ns1fE and its parameters."""
+    patterns = []
+    for mock in mocks:
+        name = re.sub(r"^[^:]+\.\w+:(?!:)|\(.*", "", mock)  # "file.c:name", "f(int)"
+        parts = "".join(f"L?{len(part)}{re.escape(part)}" for part in name.split("::"))
+        patterns += [re.escape(name), f"_ZN[rVKRO]*{parts}[EIB].*" if "::" in name else f"_Z{parts}.*"]
+    pattern = re.compile("|".join(patterns))
+    return [symbol for symbol in symbols if pattern.fullmatch(symbol.name)]
+
+
+def _check_mock(mock: str, symbols: Sequence[Symbol], name: str) -> None:
+    if not _matching([mock], symbols):
+        near = difflib.get_close_matches(mock, {symbol.name for symbol in symbols}, 1)
+        advice = f"did you mean {near[0]!r}?" if near else "remove it, or load the code that calls it"
+        raise BuildError(
+            f"mocks: nothing in {name} defines or calls {mock!r}, so it could never fire; {advice}"
+        )
+
+
+def _with_advice(error: BuildError) -> BuildError:
+    found = re.findall(r"undefined reference to `(?:__real_)?([^'(]+)", str(error))
+    if not found:
+        return error
+    return BuildError(
+        f"{error}\nLoad the files that define them too, or let Python stand in for missing functions: "
+        f"mocks={list(dict.fromkeys(found))}"
+    )

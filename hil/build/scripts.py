@@ -1,0 +1,150 @@
+"""Linker scripts for Cortex-M.
+
+They declare no MEMORY: `check_fit` reports an overflow better, and a section that the user has named then
+follows its kind, with the same distance between load and run address as .data, so start-up copies it too.
+
+QEMU translates code in pages of 1 KiB. It single-steps a page that holds a breakpoint, and stores into a page
+that holds code are slow, so code where breakpoints stay has a page of its own, and so has data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from hil.build.placement import Placement
+from hil.errors import BuildError
+from hil.target.model import Region, Target
+
+PAGE = 1024
+_MODULE_HEAP_LIMIT = 16 * 1024
+
+_CODE = """
+    .text {address} : {{
+        hil_code_start = .;
+        *(.text .text.* .gnu.linkonce.t.* .glue_7 .glue_7t .init .fini)
+    }}
+    .rodata : {{ *(.rodata .rodata.* .gnu.linkonce.r.* .isr_vector) }}
+    .ARM.extab : {{ *(.ARM.extab* .gcc_except_table* .eh_frame*) }}
+    .ARM.exidx : {{ __exidx_start = .; *(.ARM.exidx*) __exidx_end = .; }}
+    .init_array : ALIGN(4) {{
+        hil_constructors = .;
+        KEEP(*(.preinit_array)) KEEP(*(SORT_BY_INIT_PRIORITY(.init_array.*))) KEEP(*(.init_array))
+        hil_constructors_end = .;
+        *(.fini_array*)
+        LONG(0)
+    }}
+"""
+
+# There is one thread, so its variables live in place. The ABI puts 8 bytes between them and the thread pointer.
+_THREAD_DATA = """
+    .tdata : ALIGN(4) { *(.tdata .tdata.* .tbss .tbss.* .tcommon) LONG(0) }
+    hil_thread_pointer = ADDR(.tdata) - MAX(8, ALIGNOF(.tdata));
+"""
+
+_HEAP = """
+    .heap (NOLOAD) : ALIGN(8) {{
+        __heap_start = .;
+        PROVIDE(end = .); PROVIDE(_end = .); PROVIDE(__end__ = .);
+        . = ABSOLUTE(.) + (DEFINED(_malloc_r) || DEFINED(malloc) ? {size} : 0);
+        . = ALIGN(8);
+        __heap_end = .;
+    }}
+    hil_data_end = __heap_end;
+"""
+
+# Kinetis reads its security settings from 0x400; anything else there could lock the chip for good.
+_KINETIS_CONFIGURATION = ".flash_config 0x400 : { LONG(-1) LONG(-1) LONG(-1) LONG(0xFFFFFFFE) }"
+
+
+def image_script(target: Target, placement: Placement) -> str:
+    code, data = placement.code, placement.data
+    origin = max(data.origin, PAGE)
+    if origin // PAGE == (code.end - 1) // PAGE:
+        origin += -origin % PAGE
+    is_kinetis = code.origin == 0 and target.pyocd.chip.lower().startswith(("k", "mk"))
+    return f"""
+ENTRY(hil_reset)
+hil_stack_top = {placement.stack_top:#x};
+SECTIONS {{
+    .boot2 {code.origin:#x} : {{ KEEP(*(.hil_boot2)) }}
+    .vectors {code.origin:#x} + SIZEOF(.boot2) : {{ KEEP(*(.hil_vectors)) }}
+    {_KINETIS_CONFIGURATION if is_kinetis else ""}
+    .hil_idle MAX(., {PAGE}) : {{ KEEP(*(.hil_idle)) }}
+    {_CODE.format(address=f"ALIGN({PAGE})")}
+    hil_data_load = ALIGN(ADDR(.init_array) + SIZEOF(.init_array), 8);
+    .data ALIGN({origin:#x}, MAX(8, ALIGNOF(.data))) : AT(hil_data_load) {{
+        hil_data_start = .;
+        *(.data .data.* .gnu.linkonce.d.* .got .got.*)
+    }}
+    {_THREAD_DATA}
+    .bss (NOLOAD) : ALIGN(4) {{ hil_bss_start = .; *(.bss .bss.* .gnu.linkonce.b.* COMMON) }}
+    .noinit (NOLOAD) : ALIGN(4) {{ hil_bss_end = .; *(.noinit .noinit.*) }}
+    {_HEAP.format(size=_heap_size(target, data, data.size // 4))}
+    hil_code_end = hil_data_load + (hil_bss_start - hil_data_start);
+}}
+"""
+
+
+def module_script(target: Target, placement: Placement, has_heap: bool) -> str:
+    code, data = placement.code, placement.data
+    origin = f"{data.origin:#x}"
+    if code.origin <= data.origin < code.end + -code.end % PAGE:
+        origin = f"MAX({origin}, ALIGN(hil_code_end, {PAGE}))"
+    heap = _heap_size(target, data, min(data.size // 4, _MODULE_HEAP_LIMIT)) if has_heap else "0"
+    return f"""
+ENTRY(hil_module_init)
+SECTIONS {{
+    {_CODE.format(address=f"ALIGN({code.origin:#x}, MAX(4, ALIGNOF(.text)))")}
+    hil_code_end = ADDR(.init_array) + SIZEOF(.init_array);
+    .data ALIGN({origin}, MAX(8, ALIGNOF(.data))) : {{
+        *(.data .data.* .gnu.linkonce.d.* .got .got.* .bss .bss.* .gnu.linkonce.b.* COMMON .noinit .noinit.*)
+        . = ALIGN(4);
+        LONG(0)
+    }}
+    {_THREAD_DATA}
+    {_HEAP.format(size=heap)}
+}}
+"""
+
+
+def runtime_script(code: Region, data: Region) -> str:
+    return f"""
+ENTRY(hil_enter)
+SECTIONS {{
+    .text {code.origin:#x} : {{ *(.text .text.* .rodata .rodata.*) }}
+    .hil_traps ALIGN({PAGE}) : {{ *(.hil_traps) hil_code_end = .; }}
+    .bss {data.origin:#x} (NOLOAD) : {{ *(.bss .bss.* COMMON) hil_data_end = .; }}
+    .data : {{ *(.data .data.*) }}
+    ASSERT(SIZEOF(.data) == 0, "the runtime has no start-up code, so it cannot have initialised data")
+    /DISCARD/ : {{ *(.ARM.exidx* .ARM.extab*) }}
+}}
+"""
+
+
+def host_script(imports: Mapping[str, int]) -> str:
+    """An addition to the linker's own script for a shared object.
+
+    Imports are relative to a section, since position-independent code cannot refer to an absolute symbol.
+    """
+    provided = "".join(
+        f'    PROVIDE("{name}" = ADDR(.text) + ({address:#x} - ABSOLUTE(ADDR(.text))));\n'
+        for name, address in imports.items()
+    )
+    return f"SECTIONS {{\n    hil_code_end = .;\n    hil_data_end = .;\n{provided}}} INSERT AFTER .bss;\n"
+
+
+def check_fit(what: str, ends: Mapping[str, int], code: Region, data: Region | None, advice: str) -> None:
+    """`ends` has the addresses of hil_code_end and hil_data_end."""
+    for kind, region in (("code", code), ("data", data)):
+        if region is not None and (end := ends[f"hil_{kind}_end"]) > region.end:
+            raise BuildError(
+                f"{what} does not fit: its {kind} needs {end - region.origin} bytes, and {region} has "
+                f"{region.size}; {advice}"
+            )
+
+
+def _heap_size(target: Target, data: Region, usual: int) -> str:
+    """Unless it was asked for, the heap leaves half of the free RAM to buffers."""
+    if target.build.heap is not None:
+        return str(target.build.heap)
+    return f"MIN({usual}, ABSOLUTE({data.end:#x}) - MIN(ABSOLUTE(.), ABSOLUTE({data.end:#x})) >> 1)"

@@ -1,0 +1,187 @@
+"""The user's files and flags: what each tool is told, and why."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hil.build.compiling import LANGUAGES, RUNTIME, Unit
+from hil.build.toolchain import Toolchain, cpu_flags, find_toolchain
+from hil.errors import BuildError
+from hil.target.model import Target
+
+ARCHIVE_SUFFIXES = (".a", ".lib")
+_PREBUILT_SUFFIXES = (".o", ".obj", *ARCHIVE_SUFFIXES)
+_SPECS = ("--specs=", "-specs=")
+#: These choose the instruction set, the ABI and the C library, so our start-up code needs them too.
+_ABI_FLAGS = ("-mcpu=", "-march=", "-mfpu=", "-mfloat-abi=", "-fshort-", "-fno-short-", "--sysroot=", *_SPECS)
+_LINK_FLAGS = ("-Wl,", "-l", "-L", "-u", "-Xlinker")
+
+# Without reordering, GCC emits every static as if its address had escaped. A function that identical code
+# folding has merged into another has no debug information.
+_GCC_KEEP = (
+    "-fno-toplevel-reorder",
+    "-fkeep-static-functions",
+    "-fno-ipa-icf",
+    "-fno-ipa-reference-addressable",
+)
+# Each of these lets a caller rely on what the callee's body does.
+_GCC_OPAQUE = (
+    *(
+        "-fno-inline",
+        "-fno-partial-inlining",
+        "-fno-ipa-cp",
+        "-fno-ipa-bit-cp",
+        "-fno-ipa-vrp",
+        "-fno-ipa-sra",
+    ),
+    *("-fno-ipa-pure-const", "-fno-ipa-reference", "-fno-ipa-ra", "-fno-ipa-pta", "-fno-ipa-stack-alignment"),
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `device.load` adds to the target's own build settings."""
+
+    cflags: Sequence[str] = ()
+    defines: Mapping[str, object] = field(default_factory=dict)
+    include: Sequence[Path] = ()
+    mocks: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Everything about a build but its place. The repr is part of the recipe."""
+
+    toolchain: Toolchain
+    is_cortex_m: bool
+    files: tuple[Path, ...]
+    cpu: tuple[str, ...]
+    cflags: tuple[str, ...]  # the target's, then the user's
+    ldflags: tuple[str, ...]
+    preprocessor: tuple[str, ...]
+    mocks: tuple[str, ...]
+    cwd: str | None
+
+    @property
+    def name(self) -> str:
+        names = [file.name for file in self.files] or ["the library"]
+        return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more files"
+
+    @property
+    def abi_flags(self) -> list[str]:
+        chosen = (flag for flag in (*self.cflags, *self.ldflags) if flag.startswith(_ABI_FLAGS))
+        return _without_repeated_specs([*self.cpu, *chosen])
+
+    @property
+    def link_flags(self) -> list[str]:
+        flags: Sequence[str] = self.cflags
+        if self.toolchain.compiler != self.toolchain.driver:  # GCC would refuse Clang's own flags
+            flags = [
+                flag
+                for before, flag in zip(("", *flags), flags, strict=False)
+                if flag.startswith(_ABI_FLAGS + _LINK_FLAGS) or before in _LINK_FLAGS
+            ]
+        return _without_repeated_specs([*self.cpu, *flags, *self.ldflags])
+
+    def unit(self, source: Path, *, keep_inline: bool, opaque: bool = False) -> Unit:
+        """`opaque` makes every call of the file's functions a real call, which a mock can answer."""
+        compiler, language = self.toolchain.compiler, LANGUAGES[source.suffix]
+        is_code = language in ("c", "c++")
+        ours, last = ["-O2", "-g3", *self.cpu], []
+        if is_code:
+            ours += self._keeping_flags(keep_inline and language == "c")
+            ours += [f"-fno-builtin-{name}" for name in self.mocks if name.isidentifier()]
+            last = self._opaque_flags() if opaque else []
+        specs = [flag for flag in self.ldflags if flag.startswith(_SPECS)]  # they choose headers too
+        theirs = _without_repeated_specs([*self.cflags, *specs])
+        if compiler.is_clang:
+            theirs = [flag for flag in theirs if not flag.startswith(_SPECS)]
+            ours.append("-Qunused-arguments")
+            if self.is_cortex_m:
+                ours += ["--target=arm-none-eabi", "-fshort-enums", "-nostdlibinc"]
+                last += self._library_headers(language) + ["-fno-lto"]  # GCC cannot link LLVM bitcode
+        flags = (
+            *ours,
+            *self.preprocessor,
+            *_for_language(theirs, language),
+            f"-I{RUNTIME / 'include'}",
+            *last,
+        )
+        return Unit(compiler, source, flags, self.cwd, pin_statics=compiler.is_clang and is_code)
+
+    def _keeping_flags(self, keep_inline: bool) -> list[str]:
+        flags = ["-fno-eliminate-unused-debug-types"]
+        if not self.is_cortex_m:  # optimise as in a program, not as in a library
+            flags.append("-fno-semantic-interposition")
+        if self.toolchain.compiler.is_clang:
+            return [*flags, "-fstandalone-debug", *(["-femit-all-decls"] if keep_inline else [])]
+        return [*flags, *_GCC_KEEP, *(["-fkeep-inline-functions"] if keep_inline else [])]
+
+    def _opaque_flags(self) -> list[str]:
+        compiler = self.toolchain.compiler
+        if compiler.is_clang:  # no flag stops it from propagating a constant result
+            return ["-O0", "-fno-lto"]
+        return [*_GCC_OPAQUE, "-fno-lto", *(["-fno-ipa-modref"] if compiler.major_version >= 11 else [])]
+
+    def _library_headers(self, language: str) -> list[str]:
+        folders = self.toolchain.driver.library_headers("c++" if language == "c++" else "c", self.abi_flags)
+        return [f"-idirafter{folder}" for folder in folders]
+
+
+def describe(
+    target: Target, files: Sequence[Path], options: Options, float_abi: str | None = None
+) -> Sources:
+    """Starts no process."""
+    settings = target.build
+    defines = {**settings.defines, **(options.defines or {})}
+    preprocessor = [_define(name, value) for name, value in defines.items()]
+    preprocessor += [f"-I{Path(folder).absolute()}" for folder in (*options.include, *settings.include)]
+    cflags = (*settings.cflags, *options.cflags)
+    return Sources(
+        find_toolchain(target),
+        target.is_cortex_m,
+        tuple(dict.fromkeys(_checked(Path(file).absolute()) for file in files)),
+        tuple(cpu_flags(target, float_abi)),
+        cflags,
+        tuple(settings.ldflags),
+        tuple(preprocessor),
+        tuple(sorted(set(options.mocks))),
+        os.getcwd() if any(map(_may_name_a_path, (*cflags, *settings.ldflags))) else None,
+    )
+
+
+def _checked(file: Path) -> Path:
+    if not file.is_file():
+        problem = "is a folder; pass the files in it" if file.is_dir() else "does not exist; check the path"
+        raise BuildError(f"{file} {problem}")
+    if file.suffix not in LANGUAGES and file.suffix not in _PREBUILT_SUFFIXES:
+        known = " ".join([*LANGUAGES, *_PREBUILT_SUFFIXES])
+        raise BuildError(
+            f"{file.name} is not a source, an object or an archive; its name must end in one of {known}"
+        )
+    return file
+
+
+def _define(name: str, value: object) -> str:
+    if value is None:
+        return f"-D{name}"
+    return f"-D{name}={int(value) if isinstance(value, bool) else value}"
+
+
+def _may_name_a_path(flag: str) -> bool:
+    plain = flag.startswith(("-O", "-g", "-m", "-D", "-U", "-std=")) or ("=" not in flag and flag[:2] == "-f")
+    return not plain and not (flag.startswith("-W") and "," not in flag)
+
+
+def _for_language(flags: Sequence[str], language: str) -> list[str]:
+    """One list of flags serves C and C++, so each gets only its own -std."""
+    return [flag for flag in flags if not flag.startswith("-std=") or ("++" in flag) == (language == "c++")]
+
+
+def _without_repeated_specs(flags: Sequence[str]) -> list[str]:
+    """GCC refuses to read a specs file twice."""
+    flags = [f"-{flag}" if flag.startswith("-specs=") else flag for flag in flags]
+    return [flag for at, flag in enumerate(flags) if not (flag.startswith(_SPECS) and flag in flags[:at])]

@@ -1,0 +1,13 @@
+/* Runs the constructors of an image or a module on Cortex-M. */
+typedef void (*hil_constructor)(void);
+
+extern const hil_constructor hil_constructors[], hil_constructors_end[];
+
+void hil_set_up_libc(void);
+
+void hil_module_init(void)
+{
+    hil_set_up_libc();
+    for (const hil_constructor *at = hil_constructors; at != hil_constructors_end; at++)
+        (*at)();
+}

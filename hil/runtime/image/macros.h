@@ -1,0 +1,55 @@
+/* Assembly macros for the start-up code, and for the stubs that the build generates. */
+#if defined(__arm__)
+    .syntax unified
+    .thumb
+    .cfi_sections .debug_frame
+#define TRAP udf 0
+#else
+    .section .note.GNU-stack, "", %progbits
+#if defined(__x86_64__)
+#define TRAP ud2
+#else
+#define TRAP udf 0
+#endif
+#endif
+    .text
+
+.macro function binding, name
+    .\binding \name
+    .type \name, %function
+    .balign 4
+\name:
+    .cfi_startproc
+.endm
+
+.macro end name
+    .cfi_endproc
+    .size \name, . - \name
+.endm
+
+/* Faults at its first instruction, so the arguments and the return address are as the caller left them. */
+.macro trap binding, name
+function \binding, \name
+    TRAP
+end \name
+.endm
+
+/* Stands in for a function that is mocked and not defined. */
+.macro supply name
+    trap global, \name
+    .global hil_supplied_\name
+    .set hil_supplied_\name, \name
+    .type hil_supplied_\name, %notype
+    .size hil_supplied_\name, 0
+.endm
+
+/* Leads to a function of a shared library, under the linker's --wrap. */
+.macro forward name
+function global, __wrap_\name
+#if defined(__x86_64__)
+    jmp __real_\name@PLT
+#else
+    b __real_\name
+#endif
+end __wrap_\name
+.endm

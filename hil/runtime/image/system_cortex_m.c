@@ -1,0 +1,58 @@
+/* Sets the core up so that mistakes fault. It runs before .data and .bss exist. */
+#include <stdint.h>
+
+#define REGISTER(address) (*(volatile uint32_t *)(address))
+#define VTOR REGISTER(0xE000ED08)
+#define CCR REGISTER(0xE000ED14)
+#define SHCSR REGISTER(0xE000ED24)
+#define CPACR REGISTER(0xE000ED88)
+#define MPU_TYPE REGISTER(0xE000ED90)
+#define MPU_CTRL REGISTER(0xE000ED94)
+#define MPU_RNR REGISTER(0xE000ED98)
+#define MPU_RBAR REGISTER(0xE000ED9C)
+#define MPU_RASR REGISTER(0xE000EDA0)
+#define MPU_RLAR REGISTER(0xE000EDA0)
+
+#define CCR_DIV_0_TRP (1u << 4)
+#define SHCSR_FAULTS (__ARM_ARCH >= 8 ? 0xFu << 16 : 0x7u << 16) /* MemManage, Bus, Usage, Secure */
+#define CPACR_FPU (0xFu << 20)
+#define MPU_ENABLE 1u
+#define MPU_PRIVDEFENA 4u
+#define NULL_PAGE_BITS 10
+
+extern const uint32_t hil_vectors[];
+
+/* The MPU does not bind vector fetches, so a table at address 0 still works. */
+static void guard_null(void)
+{
+    if (!(MPU_TYPE >> 8 & 0xFF))
+        return;
+    MPU_CTRL = 0;
+#if __ARM_ARCH >= 8
+    /* No permission denies a privileged read, but any access to overlapping regions faults. */
+    for (uint32_t region = 0; region < 2; region++) {
+        MPU_RNR = region;
+        MPU_RBAR = 0;
+        MPU_RLAR = ((1u << NULL_PAGE_BITS) - 32) | MPU_ENABLE;
+    }
+#else
+    MPU_RNR = 0;
+    MPU_RBAR = 0;
+    MPU_RASR = 1u << 28 /* XN, and no access */ | (NULL_PAGE_BITS - 1) << 1 | MPU_ENABLE;
+#endif
+    MPU_CTRL = MPU_PRIVDEFENA | MPU_ENABLE;
+}
+
+void hil_set_up_core(void)
+{
+    if (HIL_SET_VTOR)
+        VTOR = (uintptr_t)hil_vectors;
+#if __ARM_ARCH_ISA_THUMB == 2
+    CPACR |= CPACR_FPU; /* MVE too; a core with neither ignores it */
+    SHCSR |= SHCSR_FAULTS;
+    CCR |= CCR_DIV_0_TRP;
+#endif
+    if (HIL_GUARD_NULL)
+        guard_null();
+    __asm__ volatile("dsb\n isb" ::: "memory");
+}
