@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
+
+from hil.errors import DeviceUnavailable
 
 if TYPE_CHECKING:
     from hil.lab.locks import BoardLock
@@ -19,6 +21,10 @@ class Crew:
         self._news: list[str] = []
         self._takes_several = False
         self._gate: BoardLock | None = None
+
+    def all_dead(self, target: str, boards: Iterable[str]) -> DeviceUnavailable:
+        reasons = "".join(f"\n  {board}: {self.dead[board]}" for board in boards)
+        return DeviceUnavailable(f"{target} has no working board; check the cables and the power{reasons}")
 
     def tell(self, news: str) -> None:
         self._news.append(news)

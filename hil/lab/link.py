@@ -58,14 +58,14 @@ class Link:
     def note_test(self, lost: bool) -> None:
         """Losses in a row start recovery further up, since a gentler step has not helped."""
         self._losses = self._losses + 1 if lost else 0
-        if self._lease:
-            self._lease.show_progress()
+        if self._lease and self._lease.lock:
+            self._lease.lock.show_progress()
         self._crew.show_progress()
 
     def release(self) -> None:
         lease, self._lease, self._losses = self._lease, None, 0
         if lease:
-            lease.release()
+            lease.held.close()
 
     def _recover(self, lease: Lease, lost: bool) -> LowLevelDevice:
         if self._losses >= _LOSSES_TO_RETIRE and self._has_spare_boards():
@@ -74,7 +74,7 @@ class Link:
             ("reconnecting", lambda: _open_within(lease.target, _RECONNECT_S if lost else 0)),
             ("a reset", lambda: _open_with_reset(lease.target)),
         ]
-        if lease.power_cycle:
+        if lease.power:
             steps.append(("a power cycle", lambda: _open_after_power_cycle(lease)))
         first = min(max(self._losses - 1, 0), len(steps) - 1)
         failures: dict[str, list[str]] = {}
@@ -119,6 +119,6 @@ def _open_with_reset(target: Target) -> LowLevelDevice:
 
 
 def _open_after_power_cycle(lease: Lease) -> LowLevelDevice:
-    assert lease.power_cycle
-    lease.power_cycle()
+    assert lease.power
+    lease.power.cycle()
     return _open_within(lease.target, (lease.target.power or PowerSettings()).settle_s)

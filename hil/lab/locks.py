@@ -17,7 +17,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,9 @@ _held_by_thread: dict[Path, int] = {}
 
 
 class BoardLock:
-    def __init__(self, board: str) -> None:
+    def __init__(self, board: str, namespace: str = "") -> None:
         self.board = board
-        digest = hashlib.sha256(board.casefold().encode(errors="replace")).hexdigest()[:12]
+        digest = hashlib.sha256((namespace + board).casefold().encode(errors="replace")).hexdigest()[:12]
         self._path = lock_folder() / f"{re.sub('[^a-z0-9]+', '-', board.casefold())[:40]}-{digest}.lock"
         self._note = self._path.with_suffix(".holder")
         self._lock = filelock.FileLock(self._path, mode=0o666, thread_local=False)
@@ -84,36 +84,45 @@ class BoardLock:
         return note if isinstance(note, dict) and note.get("version") == _NOTE_VERSION else {}
 
 
-def acquire_any(boards: Sequence[str], timeout_s: float) -> BoardLock:
-    """Lock the first of these boards that is free, or raise `DeviceUnavailable` and name the holders.
+class Patience:
+    """A bounded wait for a board. It starts again whenever a fellow xdist worker that holds one gets on."""
 
-    The time starts again whenever a fellow pytest-xdist worker that holds one finishes a test.
-    """
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._deadline = time.monotonic() + timeout_s
+        self._fellows: list[dict[str, Any]] | None = None
+
+    def check(self, busy: Mapping[BoardLock, str]) -> None:
+        """Raise `DeviceUnavailable` when the time is up. `busy` names the holders who left no note."""
+        notes = {lock: lock.read_note() for lock in busy}
+        holders = "; ".join(
+            f"{lock.board} is held by {note.get('holder', busy[lock])}" for lock, note in notes.items()
+        )
+        if self._fellows is None:
+            _log.warning("waiting up to %g s: %s", self._timeout_s, holders)
+        fellows = [note for note in notes.values() if _run() and note.get("run") == _run()]
+        if fellows and fellows != self._fellows:
+            self._deadline = time.monotonic() + self._timeout_s
+        self._fellows = fellows
+        if time.monotonic() >= self._deadline:
+            raise DeviceUnavailable(
+                f"no board came free in {self._timeout_s:g} s: {holders}. End that run, or raise lock.timeout"
+            )
+
+
+def acquire_any(boards: Sequence[str], timeout_s: float) -> BoardLock:
+    """Lock the first of these boards that is free, or raise `DeviceUnavailable` and name the holders."""
     locks = [lock for board in boards if not (lock := BoardLock(board)).is_ours]
     if not locks:
         raise DeviceUnavailable(
             f"this program already holds {', '.join(boards)}; close that device, or add a board to the pool"
         )
-    deadline = time.monotonic() + timeout_s
-    fellows: list[dict[str, Any]] | None = None
+    patience = Patience(timeout_s)
     while True:
         for lock in locks:
             if lock.try_acquire():
                 return lock
-        notes = [lock.read_note() for lock in locks]
-        holders = "; ".join(
-            f"{lock.board} is held by {note.get('holder', 'another process')}"
-            for lock, note in zip(locks, notes, strict=True)
-        )
-        if fellows is None:
-            _log.warning("waiting up to %g s: %s", timeout_s, holders)
-        before, fellows = fellows, [note for note in notes if _run() and note.get("run") == _run()]
-        if fellows and fellows != before:
-            deadline = time.monotonic() + timeout_s
-        if time.monotonic() >= deadline:
-            raise DeviceUnavailable(
-                f"no board came free in {timeout_s:g} s: {holders}. End that run, or raise lock.timeout"
-            )
+        patience.check(dict.fromkeys(locks, "another process"))
         time.sleep(_POLL_S)
 
 

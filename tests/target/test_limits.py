@@ -1,0 +1,89 @@
+import contextlib
+import os
+import random
+import re
+
+import pytest
+
+from hil.errors import TargetError
+from hil.target.lookup import find_target
+from tests.target.test_schema import BOARD, EVERYTHING, M3
+
+ROUNDS = int(os.environ.get("HIL_FUZZ_ROUNDS", "400"))
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 20))
+DEEP_ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99))
+TOKENS = [
+    *"[]{}:,-#&*!|>'\"%@?\t\n\r\0~é",
+    *("null", "<<", "*a", "&a ", "[]", "{}", "[[1]]", "{a: b}", "0x", "9" * 5000, "1e9", "²", "\n  ", ": "),
+    *(
+        '"\\0"',
+        '"\\ud800"',
+        "!%ff",
+        "!!str ",
+        "a" * 5000 + ".yaml",
+        "/",
+        "\ufeff",
+        "---\n",
+        "pool",
+        "extends",
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        pytest.param(ALIAS_BOMB, "at most 20000 values", id="alias-bomb"),
+        pytest.param(DEEP_ALIASES, "at most 32 levels", id="deep-aliases"),
+        pytest.param("a: " + "[" * 500_000, "nest", id="deep"),
+        pytest.param("a: [" + "1," * 400_000 + "]", "at most 20000 values", id="wide"),
+        pytest.param("#" * (1 << 20), "at most 1 MiB", id="large"),
+    ],
+)
+def test_limits(load, text, message):
+    with pytest.raises(TargetError, match=message):
+        load(M3 + text)
+
+
+def test_a_large_lab_is_within_the_limits(load):
+    boards = "".join(f"  - {{pyocd: {{probe: {n:012}}}, serial: {{port: /dev/b{n}}}}}\n" for n in range(500))
+    assert len(load(f"{BOARD}pool:\n{boards}").pool) == 500
+
+
+def test_a_long_chain_of_extends(tmp_path):
+    for number in range(40):
+        (tmp_path / f"t{number}.yaml").write_text(f"extends: t{number + 1}.yaml")
+    with pytest.raises(TargetError, match="at most 32 files"):
+        find_target(tmp_path / "t0.yaml")
+
+
+def test_a_pipe_is_not_opened(tmp_path):
+    os.mkfifo(tmp_path / "pipe.yaml")
+    with pytest.raises(TargetError, match="no target file"):
+        find_target(tmp_path / "pipe.yaml")
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        pytest.param(EVERYTHING, id="everything"),
+        pytest.param(
+            M3 + BOARD + "pool: [1, {gdb: {address: 1}, lock: {id: b}, power: {command: a b}}]", id="pool"
+        ),
+        pytest.param(
+            M3 + BOARD + "labgrid: {tags: {a: b}}\nbuild: {defines: [A=1]}\nfeatures: [a]", id="labgrid"
+        ),
+    ],
+)
+def test_damaged_files_raise_only_target_errors(load, sample):
+    generator = random.Random(1)
+    pieces = re.findall(r"[\w./-]+|\{[^{}]*\}|\[[^][]*\]|.|\n", sample), re.findall(r"[\w./-]+|.|\n", sample)
+    loaded = 0
+    for _ in range(ROUNDS):
+        damaged = list(generator.choice(pieces))
+        for _ in range(generator.randint(1, 2)):
+            damaged[generator.randrange(len(damaged))] = generator.choice(generator.choice([TOKENS, damaged]))
+        with contextlib.suppress(TargetError):
+            load("".join(damaged))
+            loaded += 1
+    assert 0 < loaded < ROUNDS
