@@ -14,16 +14,19 @@ _GROUP = "hil.backends"
 
 def open_backend(target: Target) -> LowLevelDevice:
     """Connect to `target` with the backend that it names."""
+    return backend_class(target)(target)
+
+
+def backend_class(target: Target) -> type[LowLevelDevice]:
     known = entry_points(group=_GROUP)
     if target.backend not in known.names:
         near = difflib.get_close_matches(target.backend, known.names, n=1)
         hint = f"did you mean '{near[0]}'?" if near else f"installed: {', '.join(sorted(known.names))}"
         raise TargetError(f"{target.path or target.name}: there is no backend '{target.backend}'; {hint}")
     try:
-        factory = known[target.backend].load()
+        factory: type[LowLevelDevice] = known[target.backend].load()
     except ImportError as error:
         raise DeviceUnavailable(
             f"the {target.backend} backend cannot be imported ({error}); try: pip install {error.name}"
         ) from error
-    backend: LowLevelDevice = factory(target)
-    return backend
+    return factory
