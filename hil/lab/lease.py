@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from hil.backends.registry import backend_class
 from hil.lab.crew import Crew
 from hil.lab.power import PowerSwitch
 from hil.target.model import Target
@@ -60,10 +61,5 @@ def _lock_board(target: Target, crew: Crew, held: contextlib.ExitStack) -> Lease
 
 def _identify(target: Target) -> str | None:
     """A backend may know better than the file: which probe is attached, or that a board is private."""
-    if not target.pyocd.chip:
-        return target.board_id
-    from importlib.metadata import entry_points
-
-    backend = entry_points(group="hil.backends")[target.backend].load()
-    identify: Callable[[Target], str | None] | None = getattr(backend, "identify", None)
+    identify: Callable[[Target], str | None] | None = getattr(backend_class(target), "identify", None)
     return identify(target) if identify and not target.lock.id else target.board_id

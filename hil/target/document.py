@@ -69,8 +69,8 @@ def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> TargetError:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     return TargetError(
-        f"{path}:{line}: this is not valid YAML: {error.problem}{context}; indent with spaces, not tabs, "
-        "put a space after each ':', and put 'single quotes' around text with special characters"
+        f"{path}:{line}: this is not valid YAML: {error.problem}{context}; indent with spaces, not tabs; "
+        "put a space (not a no-break one) after each ':', and 'single quotes' around special characters"
     )
 
 

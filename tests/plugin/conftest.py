@@ -1,0 +1,8 @@
+import pytest
+
+from tests.plugin.helpers import Project
+
+
+@pytest.fixture
+def project(request):
+    return Project(request)

@@ -1,0 +1,40 @@
+"""Real pytest runs in a scratch project."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hil._cache import cache_dir
+
+ROOT = Path(__file__).parents[2]
+COUNTER = ROOT / "fixtures" / "plugin" / "counter.c"
+XDIST = ("-p", "xdist.plugin")
+
+
+class Project:
+    """Runs load no other plugin unless they ask for it, since some take longer to import than a test runs."""
+
+    def __init__(self, request: pytest.FixtureRequest) -> None:
+        cache = cache_dir("plugin").parents[1]  # before pytester moves the home folder
+        self.monkeypatch = request.getfixturevalue("monkeypatch")
+        self.pytester = request.getfixturevalue("pytester")
+        self.path = self.pytester.path
+        self.monkeypatch.setenv("HIL_CACHE_DIR", str(cache))
+        self.monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        self.monkeypatch.setenv("COLUMNS", "200")
+        for name in ("HIL_TARGET", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID"):
+            self.monkeypatch.delenv(name, raising=False)
+        shutil.copy(COUNTER, self.path)
+
+    def save(self, name: str, text: str) -> Path:
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.pytester.makefile(Path(name).suffix, **{name: text})
+
+    def run(self, *arguments: str) -> pytest.RunResult:
+        return self.pytester.runpytest_subprocess("-p", "hil.plugin", *arguments, timeout=240)
+
+    def collect(self, *arguments: str) -> list[str]:
+        """The names of the tests, in the order that they would run."""
+        lines = self.run("--collect-only", "-q", *arguments).outlines
+        return [line.partition("::")[2] for line in lines if "::" in line]
