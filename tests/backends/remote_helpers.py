@@ -1,13 +1,20 @@
 """Targets and firmware for testing the qemu and gdb backends with no other layer of hil."""
 
+import contextlib
 import functools
+import os
+import re
+import socket
 import subprocess
+import sys
 import tempfile
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hil.backends.base import Reason
-from hil.target.model import QemuSettings, Region, Target
+from hil.backends.process import Child
+from hil.target.model import GdbSettings, QemuSettings, Region, Target
 
 SOURCE = Path(__file__).parents[2] / "fixtures" / "backends" / "remote.c"
 K, M = 1 << 10, 1 << 20
@@ -88,3 +95,52 @@ def call(device, firmware, function, *arguments):
 
 def word(value):
     return value.to_bytes(4, "little")
+
+
+@contextlib.contextmanager
+def qemu_server(machine="mps2-an385", *arguments):
+    """A QEMU as a user would start it. Yields its gdb address."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address, fd = f"127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        command = [
+            "qemu-system-arm",
+            "-machine",
+            machine,
+            "-S",
+            "-nodefaults",
+            "-display",
+            "none",
+            *arguments,
+        ]
+        command += ["-chardev", f"socket,id=gdb,fd={fd},server=on,wait=off,nodelay=on", "-gdb", "chardev:gdb"]
+        command += ["-semihosting-config", "enable=on,target=gdb,userspace=on"]
+        child = Child(command, pass_fds=[fd], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    with contextlib.closing(child):
+        yield address
+
+
+@contextlib.contextmanager
+def pyocd_server(probe="hilvirtual:private"):
+    """`pyocd gdbserver` on a virtual nRF52840. Yields its gdb address."""
+    options = "-t nrf52840 -p 0 -T 0 --persist --no-config -Oauto_unlock=false -Oreset.post_delay=0"
+    with tempfile.TemporaryDirectory() as folder, open(log := Path(folder, "log"), "w") as output:
+        child = Child(
+            [sys.executable, "-m", "pyocd", "gdbserver", "-u", probe, *options.split()],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=folder,
+            env={**os.environ, "PYTHONUNBUFFERED": "1"},
+        )
+        with contextlib.closing(child):
+            deadline = time.monotonic() + 2 * TIMEOUT_S
+            while not (match := re.search(r"Listening on port (\d+)\D", log.read_text())):
+                assert child.process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            yield f"127.0.0.1:{match[1]}"
+
+
+def gdb_target(address, machine=None, **settings):
+    """For `qemu_server(machine)`, or without a machine for `pyocd_server()`."""
+    base = qemu_target(machine) if machine else Target("nrf52840", "gdb", "cortex-m4", "armv7e-m", {})
+    return replace(base, backend="gdb", gdb=GdbSettings(address, **settings))

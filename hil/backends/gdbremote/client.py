@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 
 from hil.backends.gdbremote import codec
 from hil.backends.gdbremote.codec import Exited, HostCall, ProtocolError, Stopped
+from hil.backends.gdbremote.console import ConsoleBuffer
 from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S, Transport
 
-#: The most that a description or a monitor command's output may hold.
+#: The most that a description, or one semihosted write, may hold.
 MAX_DOCUMENT = 4 << 20
+CONNECT_TIMEOUT_S = 10.0
 _BATCH = 16  # packets in flight; their replies fit any socket's buffer
 _PACKET_OVERHEAD = 40
 _EPERM = 1
@@ -27,10 +29,11 @@ class Client:
         self._on_output = on_output
         self._unanswered = 0
         self._interrupting = False
-        transport.send([b"qSupported:swbreak+;hwbreak+;xmlRegisters=arm"])
-        while (reply := transport.receive())[:1] in (b"S", b"T", b"O") and b"=" not in reply:
-            pass  # a running target announces that our connection has stopped it
-        self.features = codec.parse_features(reply)
+        self._action = b"c"
+        self._interrupt_lingers = False
+        #: None while the core runs. Kept, so that a KeyboardInterrupt after its arrival cannot lose it.
+        self.stop: Stopped | Exited | None = Stopped(codec.SIGINT)
+        self.features = codec.parse_features(self.request(b"qSupported:xmlRegisters=arm", CONNECT_TIMEOUT_S))
         packet_size = min(codec.number(self.features.get(b"PacketSize", b"190")), 1 << 15)
         #: Bytes of memory in one packet: whole words, so that each access stays aligned.
         self.chunk = max((packet_size - _PACKET_OVERHEAD) // 2 & ~3, 4)
@@ -53,6 +56,12 @@ class Client:
             self._send(batch)
             replies += [self._reply() for _ in batch]
         return replies
+
+    def ask_state(self) -> None:
+        """What gdb sends on connecting. Some servers halt the core only then; QEMU drops old breakpoints."""
+        self.transport.send([b"?"])
+        while codec.is_output(self.transport.receive()):
+            pass
 
     def read(self, address: int, size: int) -> bytes | None:
         """None if the server cannot read all of it."""
@@ -100,42 +109,54 @@ class Client:
 
     def monitor(self, command: str) -> tuple[bool, str]:
         """Run a monitor command. Gives whether the server accepted it, and its output."""
-        output = bytearray()
+        output = ConsoleBuffer()
         self._send([b"qRcmd," + binascii.hexlify(command.encode())])
-        reply = self._reply(on_output=output.extend)
+        reply = self._reply(on_output=output.add)
         accepted = bool(reply) and not codec.is_error(reply)
         if accepted and reply != b"OK":
-            output += codec.unhex(reply)
-        return accepted, output.decode(errors="replace")
+            output.add(codec.unhex(reply))
+        return accepted, output.take().decode(errors="replace")
 
     def run(self, action: bytes, before: Sequence[bytes] = ()) -> list[bytes]:
         """Start the core with b"c" or b"s". Gives the replies to the requests that go `before` that."""
         self._interrupting = False
+        self._action = action
         replies, batched = ([], before) if self.is_qemu else (self.requests(before), ())
         self._send([*batched, action])
+        self.stop = None
         self._unanswered -= 1  # its stop reply is `wait`'s business
         return replies + [self._reply() for _ in batched]
 
     def interrupt(self) -> None:
-        self._interrupting = True
-        self.transport.interrupt()
+        if self.stop is None:
+            self._interrupting = True
+            self.transport.interrupt()
 
     def wait(self, timeout_s: float) -> Stopped | Exited | None:
         """Wait for the core to stop, and serve its console output. None may come early, as from `poll`."""
         deadline = time.monotonic() + timeout_s
         while self._unanswered:
             self._reply()
-        while (packet := self.transport.poll(timeout_s)) is not None:
+        while self.stop is None and (packet := self.transport.poll(timeout_s)) is not None:
             if codec.is_output(packet):
                 self._on_output(codec.unhex(packet[1:]))
             elif isinstance(stop := codec.parse_stop(packet), HostCall):
                 # The server is deaf to an interrupt during a call; the reply carries it instead.
                 self.transport.send([self._serve(stop) + (b",C" if self._interrupting else b"")])
+            elif self._is_stale(stop):
+                self.transport.send([self._action])
             else:
-                return stop
+                self.stop = stop
             if (timeout_s := deadline - time.monotonic()) <= 0:
                 break
-        return None
+        return self.stop
+
+    def _is_stale(self, stop: Stopped | Exited) -> bool:
+        """pyOCD keeps an interrupt that came too late for one run, and ends the next run with it."""
+        by_interrupt = isinstance(stop, Stopped) and stop.signal == codec.SIGINT
+        stale = by_interrupt and self._interrupt_lingers and not self._interrupting
+        self._interrupt_lingers = self._interrupting and not by_interrupt and not self.is_qemu
+        return stale
 
     def _serve(self, call: HostCall) -> bytes:
         """The firmware gets a console, and none of the host's files."""
@@ -159,9 +180,13 @@ class Client:
         self, timeout_s: float = REPLY_TIMEOUT_S, on_output: Callable[[bytes], None] | None = None
     ) -> bytes:
         deadline = time.monotonic() + timeout_s
-        while codec.is_output(reply := self.transport.receive(timeout_s)):
-            (on_output or self._on_output)(codec.unhex(reply[1:]))
+        # A stop reply is never due here. Servers send one on connecting, and for an interrupt that came late.
+        while codec.is_output(reply := self.transport.receive(timeout_s)) or codec.is_stop(reply):
+            if codec.is_output(reply):
+                (on_output or self._on_output)(codec.unhex(reply[1:]))
             if time.monotonic() > deadline:
-                raise self.transport.fail(f"sent only console text for {timeout_s:g} s")
+                raise self.transport.fail(f"sent everything but a reply for {timeout_s:g} s")
+        if reply[:1] in (b"W", b"X"):
+            raise self.transport.fail("has ended its session")
         self._unanswered -= 1
         return reply

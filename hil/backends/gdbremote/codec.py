@@ -16,7 +16,7 @@ INTERRUPT = b"\x03"
 #: The most that one packet may hold, on the wire and once expanded. Servers use 64 KiB at most.
 MAX_PACKET = 1 << 20
 
-_START = re.compile(rb"[$%-]")
+_START = re.compile(rb"[$%\x03-]")
 _SPECIAL = re.compile(rb"[#$}*]")
 _ESCAPED = re.compile(rb"}(.?)", re.DOTALL)
 _ERROR = re.compile(rb"E(?:[0-9a-fA-F]{2}|\..*)", re.DOTALL)
@@ -33,6 +33,7 @@ class ProtocolError(DeviceLost):
 
 class Event(enum.Enum):
     RESEND = "the server asks for our last packet again"
+    INTERRUPT = "a debugger asks for a halt"
     DAMAGED = "a packet had the wrong checksum"
 
 
@@ -68,8 +69,8 @@ class Decoder:
         at = 0
         while match := _START.search(buffer, at):
             at = match.start()
-            if buffer[at] == ord("-"):
-                events.append(Event.RESEND)
+            if buffer[at] not in b"$%":
+                events.append(Event.RESEND if buffer[at] == ord("-") else Event.INTERRUPT)
                 at += 1
                 continue
             end = buffer.find(b"#", max(at, self._searched))
@@ -114,6 +115,10 @@ def is_error(payload: bytes) -> bool:
 def is_output(payload: bytes) -> bool:
     """Is this console text, which may come ahead of a monitor command's reply or of a stop?"""
     return payload[:1] == b"O" and payload != b"OK"
+
+
+def is_stop(payload: bytes) -> bool:
+    return payload[:1] in (b"S", b"T") and _NUMBER.fullmatch(payload[1:3]) is not None
 
 
 def unhex(payload: bytes) -> bytes:

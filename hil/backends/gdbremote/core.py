@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from hil.backends.gdbremote import codec
 from hil.backends.gdbremote.client import Client
-from hil.backends.gdbremote.codec import Exited, ProtocolError, Stopped
+from hil.backends.gdbremote.codec import Exited, Stopped
 from hil.backends.gdbremote.descriptions import Register, parse_registers
 from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S
 from hil.errors import ArgumentError, DeviceUnavailable, Unsupported
@@ -50,6 +50,10 @@ class Core:
     def write(self, address: int, data: bytes) -> None:
         if not self.client.write(address, data):
             raise ArgumentError(f"cannot write {len(data)} bytes at {address:#010x}: nothing answers there")
+
+    def write_memory(self, address: int, data: bytes) -> None:
+        """Write part of an image, wherever the server takes plain writes."""
+        self.write(address, data)
 
     def read_word(self, address: int) -> int:
         return int.from_bytes(self.read(address, 4), "little")
@@ -143,20 +147,19 @@ class Core:
         reply = self.client.request(b"g")
         values = {}
         for name in GENERAL:
-            register = self._layout[name]
-            digits = reply[2 * register.offset : 2 * (register.offset + register.size)]
-            is_there = len(digits) == 2 * register.size and b"x" not in digits and not codec.is_error(reply)
-            values[name] = int.from_bytes(codec.unhex(digits), "little") if is_there else self._fetch(name)
+            value = _value_in(reply, self._layout[name].offset, self._layout[name].size)
+            values[name] = self._fetch(name) if value is None else value
         self._values = values
 
     def _fetch(self, name: str) -> int:
         register = self._layout[name]
-        reply = self.client.request(b"p%x" % register.number)
-        if not reply or codec.is_error(reply) or b"x" in reply:
+        if reply := self.client.request(b"p%x" % register.number):
+            value = _value_in(reply, 0, register.size)
+        else:  # `p` is optional, and pyOCD's is always empty
+            value = _value_in(self.client.request(b"g"), register.offset, register.size)
+        if value is None:
             raise Unsupported(f"{self.client.transport.name} cannot read the register {name} now")
-        if len(reply) < 2 * register.size:
-            raise ProtocolError(f"too short a value for {name}", reply)
-        return int.from_bytes(codec.unhex(reply), "little")
+        return value
 
     def _store(self, values: Mapping[str, int]) -> None:
         for name, reply in zip(values, self.client.requests(self._write_packets(values)), strict=True):
@@ -165,6 +168,13 @@ class Core:
 
     def _write_packets(self, values: Mapping[str, int]) -> list[bytes]:
         return [_write_packet(self._layout[name], value) for name, value in values.items()]
+
+
+def _value_in(reply: bytes, offset: int, size: int) -> int | None:
+    digits = reply[2 * offset : 2 * (offset + size)]
+    if len(digits) < 2 * size or b"x" in digits or codec.is_error(reply):
+        return None
+    return int.from_bytes(codec.unhex(digits), "little")
 
 
 def _write_packet(register: Register, value: int) -> bytes:

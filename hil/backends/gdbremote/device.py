@@ -7,15 +7,17 @@ handler may serve other exceptions too, a stop there is judged by IPSR, and pass
 
 from __future__ import annotations
 
+import contextlib
 import struct
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from hil.backends.base import DebugDevice, Halt, Reason
-from hil.backends.gdbremote import codec
+from hil.backends.gdbremote import codec, relay
 from hil.backends.gdbremote.codec import Exited, Stopped
 from hil.backends.gdbremote.console import ConsoleBuffer
-from hil.backends.gdbremote.core import GENERAL, IPSR, Core
+from hil.backends.gdbremote.contents import Contents, Span
+from hil.backends.gdbremote.core import GENERAL, IPSR, THUMB, Core
 from hil.backends.gdbremote.traps import Traps
 from hil.errors import ArgumentError, DeviceLost, Unsupported
 from hil.target.model import Target
@@ -34,6 +36,7 @@ class RemoteDevice(DebugDevice):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._console = ConsoleBuffer()
+        self._contents = Contents()
         self._halt: Halt | None = Halt(Reason.REQUEST, 0)
         self._vector_tables: tuple[int, ...] = ()
         self._vtor = 0
@@ -128,12 +131,11 @@ class RemoteDevice(DebugDevice):
                 self._halt = self._explain_loss(error)
 
     def step(self) -> None:
-        core = self._halted_core()
+        self._halted_core()
         if self._vectors_stale:
             self._watch_vectors()
         try:
-            stop = core.step() if core.get("pc") not in self._traps.ours else self._step_over()
-            self._stopped(stop, must_halt=True, stepped=True)
+            self._stopped(self._step_past_ours(), must_halt=True, stepped=True)
         except DeviceLost as error:
             self._halt = self._explain_loss(error)
 
@@ -143,6 +145,42 @@ class RemoteDevice(DebugDevice):
 
     def read_console(self) -> bytes:
         return self._console.take()
+
+    @contextlib.contextmanager
+    def serve_debugger(self) -> Iterator[str]:
+        core = self._halted_core()
+        pc = core.get("pc")
+        core.flush()
+        self._traps.remove_all()
+        try:
+            with relay.lend(core) as address:
+                yield address
+        finally:
+            core.forget()
+            core.interrupted()
+            self._traps.restore(core.client)
+            self._vectors_stale = True
+            if core.get("pc") != pc:
+                self._halt = Halt(Reason.REQUEST, core.get("pc"))
+
+    def _spans(self, chunks: Sequence[tuple[int, bytes]]) -> list[Span]:
+        for address, data in chunks:
+            self._check_range(address, len(data))
+        return [Span(address, bytes(data)) for address, data in chunks if data]
+
+    def _put(self, span: Span) -> None:
+        self._core.write_memory(span.address, span.data)
+        self._verify(span)
+
+    def _verify(self, span: Span) -> None:
+        if not self._holds(span):
+            raise DeviceLost(
+                f"the {len(span.data)} bytes flashed at {span.address:#010x} do not read back; "
+                "check the target's memory map, and that the memory is not write-protected"
+            )
+
+    def _holds(self, span: Span) -> bool:
+        return self._core.read(span.address, len(span.data)) == span.data
 
     def _halted_core(self) -> Core:
         assert self._halt is not None, "the core is running"  # any packet would stop it, and be lost
@@ -159,10 +197,19 @@ class RemoteDevice(DebugDevice):
         raise error
 
     def _came_out_of_reset(self) -> None:
-        self._core.forget()
+        core = self._core
+        core.forget()
         self._vectors_stale = True
         self._jumped = False
-        self._halt = Halt(Reason.REQUEST, self._core.get("pc"))
+        for span in self._contents:
+            if not self._holds(span):
+                self._put(span)
+                table = core.read_word(VTOR)
+                if span.address < table + 8 and table < span.end:  # the core has read damaged vectors
+                    sp, pc = struct.unpack("<2I", core.read(table, 8))
+                    for name, value in {"sp": sp, "pc": pc, "xpsr": THUMB * (pc & 1)}.items():
+                        core.set(name, value)
+        self._halt = Halt(Reason.REQUEST, core.get("pc"))
         for address, value in self.target.after_reset:
             self._core.write_word(address, value)
 
@@ -177,7 +224,8 @@ class RemoteDevice(DebugDevice):
             core.interrupted()
         if stop.watched is not None:
             if core.stops_before_write:
-                self._step_over()
+                with self._traps.lifted(core.get("pc"), watchpoints=True):
+                    core.step()
             self._halt = Halt(Reason.WATCHPOINT, core.get("pc"), stop.watched)
             return
         pc = core.get("pc")
@@ -205,13 +253,13 @@ class RemoteDevice(DebugDevice):
         return None
 
     def _pass_over(self) -> None:
-        stop = self._core.step() if self._core.stops_before_write else self._step_over()
+        stop = self._step_past_ours()
         if isinstance(stop, Exited) or stop.watched is not None or stop.signal == codec.SIGQUIT:
             self._stopped(stop)
         else:
             self._core.start()
 
-    def _step_over(self) -> Stopped | Exited:
+    def _step_past_ours(self) -> Stopped | Exited:
         with self._traps.lifted(self._core.get("pc")):
             return self._core.step()
 

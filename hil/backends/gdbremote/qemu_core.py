@@ -3,29 +3,33 @@
 The stub answers OK to a write to a peripheral or to nothing, and ignores it; QEMU 7 does not show
 the special registers. So the core does these itself: we borrow a few bytes of code for one instruction,
 step it, and put everything back. QEMU's own map of the address space says which writes need that.
+
+An unprivileged core is first made privileged, by way of a HardFault that is undone at once.
 """
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import re
 import struct
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 
 from hil.backends.gdbremote.client import Client
-from hil.backends.gdbremote.codec import Exited, Stopped
-from hil.backends.gdbremote.core import IPSR, THUMB, Core
+from hil.backends.gdbremote.codec import SIGTRAP, Exited, Stopped
+from hil.backends.gdbremote.core import GENERAL, IPSR, THUMB, Core
 from hil.errors import ArgumentError, Unsupported
 from hil.target.model import Region, Target
 
 _PAGE = 1024
-_SYSTEM = Region("system", 0xE0000000, 0x100000)
 _FAULT_STATUS = (0xE000ED28, 0xE000ED2C)  # CFSR and HFSR; writing a 1 clears a bit
-_EXCEPTION_FRAME = 256  # with room for FP state
-_SPSEL = 2
+_FORCED = 1 << 30
+_EXCEPTION_FRAME = 108  # with FP state and padding
+_NPRIV = 1
+_STEP_ATTEMPTS = 5
+_WAKE_TIMEOUT_S = 1.0
 
-_BX_LR = b"\x70\x47"
+NOP, _BX_LR, _BKPT = b"\x00\xbf", b"\x70\x47", b"\x00\xbe"
 _WFI = (b"\x30\xbf", b"\xaf\xf3\x03\x80")
 _STORES = {4: b"\x08\x60", 2: b"\x08\x80", 1: b"\x08\x70"}  # str, strh and strb r0, [r1]
 _SPECIAL = {"msp": 8, "psp": 9, "primask": 16, "control": 20}  # the SYSm field of mrs and msr
@@ -48,6 +52,7 @@ class QemuCore(Core):
         #: How many instructions of ours the core has run.
         self.borrowed = 0
         self._may_sleep = False
+        self._map = self._read_map()
         self._is_mainline = target.architecture not in ("armv6-m", "armv8-m.base")
 
     def kind_of(self, address: int, size: int) -> Kind | None:
@@ -66,14 +71,15 @@ class QemuCore(Core):
         data = self.client.read(address, size)
         if data is not None:
             return data
-        if self.kind_of(address, size) is None:
+        if (kind := self.kind_of(address, size)) is None:
             raise ArgumentError(f"cannot read {size} bytes at {address:#010x}: nothing is mapped there")
-        return self._read_protected(address, size)
+        return self._read_protected(address, size, kind)
 
     def write(self, address: int, data: bytes) -> None:
         kind = self.kind_of(address, len(data))
         if kind is Kind.DEVICE:
-            self._write_device(address, data)
+            with self._privileged():
+                self._write_device(address, data)
             return
         if kind is Kind.RAM:
             self.write_memory(address, data)
@@ -84,7 +90,11 @@ class QemuCore(Core):
         raise ArgumentError(f"cannot write {len(data)} bytes at {address:#010x}: {why}")
 
     def write_memory(self, address: int, data: bytes) -> None:
-        """Write RAM or ROM."""
+        if self.kind_of(address, len(data)) not in (Kind.RAM, Kind.ROM):
+            raise ArgumentError(
+                f"cannot flash {len(data)} bytes at {address:#010x}: QEMU's machine has no memory there; "
+                "link the image for this machine"
+            )
         if not self.client.write(address, data):
             self._write_protected(address, data)
 
@@ -111,31 +121,75 @@ class QemuCore(Core):
         if wfi := next((wfi for wfi in _WFI if code.startswith(wfi)), None):  # it would sleep for good
             self.set("pc", pc + len(wfi))
             return Stopped(0)
-        return super().step()
+        return self._step_surely()
+
+    def _step_surely(self, before: Sequence[bytes] = ()) -> Stopped | Exited:
+        """A timer that expires at the wrong moment ends a step ahead of its instruction."""
+        registers = [self.get(name) for name in GENERAL]
+        for _ in range(_STEP_ATTEMPTS):
+            self.start(b"s", before)
+            stop = self.await_stop()
+            if stop != Stopped(SIGTRAP) or [self.get(name) for name in GENERAL] != registers:
+                break
+        return stop
 
     def run_instruction(self, code: bytes, **inputs: int) -> int | None:
         """Run one instruction with `inputs` in the registers. Gives r0, or None if it faulted."""
-        self._wake()
-        saved = {name: self.get(name) for name in ("r0", "pc", "xpsr", *inputs)}
-        site = self._step_borrowed(code, inputs)
-        result: int | None = self.get("r0")
-        if self.get("pc") != site + len(code):
-            result = None
+        with self._registers_kept("r0", *inputs):
+            if self._step_borrowed(code, inputs) + len(code) == self.get("pc"):
+                return self.get("r0")
             self.leave_exception()
-        for name, value in saved.items():
-            self.set(name, value)
-        return result
+            return None
 
-    def leave_exception(self) -> None:
-        """At a handler's entry: return at once to what it interrupted."""
+    def leave_exception(self, *, privileged: bool = False) -> None:
+        """At a handler's entry: return at once to what it interrupted, and not into a pending interrupt."""
+        primask, control = self.get("primask"), self.get("control")
+        self.set("primask", 1)
+        if control & _NPRIV:
+            self.set("control", control & ~_NPRIV)
         self._step_borrowed(_BX_LR, {})
+        self.set("primask", primask)
+        if control & _NPRIV and not privileged:
+            self.set("control", self.get("control") | _NPRIV)
+
+    @contextlib.contextmanager
+    def _registers_kept(self, *names: str) -> Iterator[None]:
+        self._wake()
+        saved = {name: self.get(name) for name in ("pc", "xpsr", *names)}
+        try:
+            yield
+        finally:
+            for name, value in saved.items():
+                self.set(name, value)
+
+    @contextlib.contextmanager
+    def _privileged(self) -> Iterator[None]:
+        if self._is_privileged():
+            yield
+            return
+        self._gain_privilege()
+        try:
+            yield
+        finally:
+            self.set("control", self.get("control") | _NPRIV)
+
+    def _gain_privilege(self) -> None:
+        if not self.has_room_for_exception():
+            raise Unsupported(f"QEMU cannot do this for an unprivileged core whose sp is {self.get('sp'):#x}")
+        with self._registers_kept():
+            self._step_borrowed(_BKPT, {})
+            self.leave_exception(privileged=True)
+            if self._is_mainline:
+                self.run_instruction(_STORES[4], r0=_FORCED, r1=_FAULT_STATUS[1])
+
+    def has_room_for_exception(self) -> bool:
+        return self.kind_of(self.get("sp") - _EXCEPTION_FRAME, _EXCEPTION_FRAME) is Kind.RAM
 
     def _step_borrowed(self, code: bytes, inputs: dict[str, int]) -> int:
         site, original = self._find_site(len(code))
         for name, value in {**inputs, "pc": site, "xpsr": self.get("xpsr") & IPSR | THUMB}.items():
             self.set(name, value)
-        self.start(b"s", self.client.write_packets(site, code))
-        self.await_stop()
+        self._step_surely(self.client.write_packets(site, code))
         self.borrowed += 1
         self.client.write(site, original)
         return site
@@ -160,28 +214,45 @@ class QemuCore(Core):
                 self._end_sleep()
 
     def _end_sleep(self) -> None:
-        """Only an interrupt can, and the stub has no way to raise one."""
+        """Only an interrupt can, and the stub cannot raise one: wait for one, without taking it."""
+        with self._registers_kept():
+            site, original = self._find_site(len(NOP))
+            self.set("pc", site)
+            self.set("xpsr", self.get("xpsr") & IPSR | THUMB)
+            self.start(b"s", [b"Qqemu.sstep=3", *self.client.write_packets(site, NOP)])  # timers run
+            stop = self.client.wait(_WAKE_TIMEOUT_S)
+            if stop is None:
+                self.client.interrupt()
+                self.await_stop()
+            self.client.requests([b"Qqemu.sstep=7", *self.client.write_packets(site, original)])
+        if stop is None:
+            self._may_sleep = True
+            raise Unsupported(
+                "the core sleeps in WFI with no interrupt coming, and QEMU's gdb stub cannot wake it; "
+                "reset the device, or use the qemu backend"
+            )
 
-    def _read_protected(self, address: int, size: int) -> bytes:
+    def _read_protected(self, address: int, size: int, kind: Kind) -> bytes:
         """The stub obeys the MPU and the core's privilege, as no debug port does."""
-        raise Unsupported(self._denial("read", address))
+        with self._privileged():
+            data = self.client.read(address, size)
+        if data is None:
+            raise self._denial("read", address, kind)
+        return data
 
     def _write_protected(self, address: int, data: bytes) -> None:
-        raise Unsupported(self._denial("write", address))
+        with self._privileged():
+            if not self.client.write(address, data):
+                raise self._denial("write", address, Kind.RAM)
 
-    def _denial(self, verb: str, address: int) -> str:
-        return (
-            f"QEMU does not let a debugger {verb} {address:#010x} here: the core is unprivileged, the MPU "
-            "forbids it, or the device refuses that width; stop the firmware in privileged code"
-        )
+    def _denial(self, verb: str, address: int, kind: Kind) -> ArgumentError | Unsupported:
+        if kind is Kind.DEVICE:
+            return ArgumentError(f"cannot {verb} {address:#010x}: the access faults")
+        return Unsupported(f"QEMU's gdb stub cannot {verb} {address:#010x}, in a page that the MPU protects")
 
     def _write_device(self, address: int, data: bytes) -> None:
-        if _SYSTEM.overlaps(address, len(data)) and not self._is_privileged():
-            self._write_protected(address, data)
-            return
         # Should a store fault, the core needs a stack to take the fault on, and then its status put back.
-        sp, ram = self.get("sp"), self.target.memory["ram"]
-        stack = sp if self.kind_of(sp - _EXCEPTION_FRAME, _EXCEPTION_FRAME) is Kind.RAM else ram.end
+        stack = self.get("sp") if self.has_room_for_exception() else self.target.memory["ram"].end
         frame = self.client.read(stack - _EXCEPTION_FRAME, _EXCEPTION_FRAME)
         status = {at: self.client.read(at, 4) for at in _FAULT_STATUS if self._is_mainline}
         offset = 0
@@ -195,38 +266,36 @@ class QemuCore(Core):
                         fresh = self.read_word(register) & ~int.from_bytes(before, "little")
                         self.run_instruction(_STORES[4], r0=fresh, r1=register)
                 self.client.write(stack - _EXCEPTION_FRAME, frame or b"")
-                raise ArgumentError(f"cannot write {width} bytes at {at:#010x}: the access faults")
+                raise self._denial("write", at, Kind.DEVICE)
             offset += width
 
     def _is_privileged(self) -> bool:
         """Unprivileged code cannot read CPUID, and then neither can the stub."""
         return self.client.read(0xE000ED00, 4) is not None
 
-    def _special(self, name: str, verb: str) -> int:
+    def _special(self, name: str) -> int:
         number = _SPECIAL.get(name) or (_SPECIAL_MAINLINE.get(name) if self._is_mainline else None)
         if number is None:
             raise Unsupported(f"QEMU's {self.target.cpu} has no register '{name}'")
-        if (name, verb) != ("control", "read") and not self._is_privileged():
-            raise Unsupported(f"this QEMU cannot {verb} {name} while the core is unprivileged")
         return number
 
     def _get_hidden(self, name: str) -> int:
-        if name in ("msp", "psp") and not self._is_privileged():
-            in_use = "psp" if self._get_hidden("control") & _SPSEL else "msp"
-            if name == in_use:
-                return self.get("sp")
-        value = self.run_instruction(struct.pack("<2H", 0xF3EF, 0x8000 | self._special(name, "read")))
+        code = struct.pack("<2H", 0xF3EF, 0x8000 | self._special(name))  # mrs r0, name
+        with contextlib.nullcontext() if name == "control" else self._privileged():
+            value = self.run_instruction(code)
         if value is None:
             raise Unsupported(f"QEMU cannot read {name} here: the core cannot run code at its pc")
         return value
 
     def _set_hidden(self, name: str, value: int) -> None:
-        code = struct.pack("<2H", 0xF380, 0x8800 | self._special(name, "write"))
-        if self.run_instruction(code, r0=value) is None:
-            raise Unsupported(f"QEMU cannot write {name} here: the core cannot run code at its pc")
+        code = struct.pack("<2H", 0xF380, 0x8800 | self._special(name))  # msr name, r0
+        if name == "control" and not self._is_privileged():
+            self._gain_privilege()
+        with self._privileged():
+            if self.run_instruction(code, r0=value) is None:
+                raise Unsupported(f"QEMU cannot write {name} here: the core cannot run code at its pc")
 
-    @cached_property
-    def _map(self) -> list[tuple[Region, Kind]]:
+    def _read_map(self) -> list[tuple[Region, Kind]]:
         views = self.client.monitor("info mtree -f")[1].split("FlatView")
         view = next((view for view in views if 'AS "cpu-memory-0"' in view), None)
         if view is None:

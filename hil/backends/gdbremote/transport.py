@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from hil.backends.gdbremote.codec import INTERRUPT, Decoder, Event, frame
+from hil.backends.gdbremote.codec import INTERRUPT, Decoder, Event, ProtocolError, frame
 from hil.errors import DeviceLost
 
 REPLY_TIMEOUT_S = 20.0
@@ -114,12 +114,19 @@ class Transport:
             raise self._hung_up(error) from error
         if not data:
             raise self._hung_up(None)
-        for event in self._decoder.feed(data):
+        try:
+            events = self._decoder.feed(data)
+        except ProtocolError as error:
+            self._lost = str(error)
+            raise
+        for event in events:
             if isinstance(event, bytes):
                 self._packets.append(event)
                 self._retries = 0
                 if self.acks:
                     self._write(b"+")
+            elif event is Event.INTERRUPT:
+                continue
             elif self.acks and self._retries < _RETRIES:
                 self._retries += 1
                 self._write(self._last_sent if event is Event.RESEND else b"-")

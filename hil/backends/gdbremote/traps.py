@@ -53,9 +53,11 @@ class Traps:
             self._client.request(b"z2,%x,%x" % (address, size))
 
     @contextlib.contextmanager
-    def lifted(self, pc: int) -> Iterator[None]:
-        """Without any breakpoint at `pc`, and any watchpoint, so that the core can step."""
-        traps = self._watchpoints() + [self._breakpoint(at) for at in {pc} & (self.users | self.ours)]
+    def lifted(self, pc: int, *, watchpoints: bool = False) -> Iterator[None]:
+        """Without what would keep the core from stepping at `pc`."""
+        traps = self._watchpoints() if watchpoints else []
+        if not self._client.is_qemu and pc in self.users | self.ours:  # QEMU steps through breakpoints
+            traps.append(self._breakpoint(pc))
         self._client.requests([b"z" + trap for trap in traps])
         yield
         self._insert_again(traps)

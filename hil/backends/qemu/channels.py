@@ -6,34 +6,44 @@ import binascii
 import contextlib
 import json
 import socket
+import time
+from collections.abc import Callable
 from typing import Any
 
 from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S
 from hil.errors import DeviceLost
 
+#: After this long without a reply, QEMU may be waiting for us with its big lock held.
+STALL_S = 0.002
 _QTEST_WRITE = 1 << 14  # its parser is quadratic in a line's length
 
 
 class _Lines:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, on_stall: Callable[[], None]) -> None:
         self._socket = connection
-        self._socket.settimeout(REPLY_TIMEOUT_S)
+        self._on_stall = on_stall
         self._buffer = bytearray()
 
     def send(self, text: bytes) -> None:
         try:
+            self._socket.settimeout(REPLY_TIMEOUT_S)
             self._socket.sendall(text)
+            self._socket.settimeout(STALL_S)
         except OSError as error:
             raise DeviceLost(f"QEMU has gone ({error})") from error
 
     def receive(self) -> bytes:
         searched = 0
+        deadline = time.monotonic() + REPLY_TIMEOUT_S
         while (end := self._buffer.find(b"\n", searched)) < 0:
             searched = len(self._buffer)
             try:
                 data = self._socket.recv(1 << 18)
             except OSError as error:
-                raise DeviceLost(f"QEMU does not answer ({error})") from error
+                if not isinstance(error, TimeoutError) or time.monotonic() > deadline:
+                    raise DeviceLost(f"QEMU does not answer ({error})") from error
+                self._on_stall()
+                continue
             if not data:
                 raise DeviceLost("QEMU has gone")
             self._buffer += data
@@ -41,23 +51,22 @@ class _Lines:
         del self._buffer[: end + 1]
         return line
 
-    def discard(self) -> None:
-        """Drop the whole lines that have arrived."""
-        self._socket.settimeout(0)
+    def take_arrived(self) -> bytes:
+        """The whole lines that have arrived."""
         with contextlib.suppress(OSError):
+            self._socket.settimeout(0)
             while data := self._socket.recv(1 << 18):
                 self._buffer += data
-        self._socket.settimeout(REPLY_TIMEOUT_S)
-        del self._buffer[: self._buffer.rfind(b"\n") + 1]
+        lines, _, self._buffer = self._buffer.rpartition(b"\n")
+        return bytes(lines)
 
 
 class Qmp:
     """Replies are matched by id, so that one left behind by a KeyboardInterrupt does no harm."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._lines = _Lines(connection)
+    def __init__(self, connection: socket.socket, on_stall: Callable[[], None]) -> None:
+        self._lines = _Lines(connection, on_stall)
         self._id = 0
-        self._lines.receive()  # the greeting
         self.execute("qmp_capabilities")
 
     def execute(self, command: str, **arguments: object) -> Any:
@@ -70,16 +79,16 @@ class Qmp:
                     raise DeviceLost(f"QEMU refused {command}: {reply['error'].get('desc')}")
                 return reply["return"]
 
-    def discard_events(self) -> None:
-        """QEMU reports each stop and each resumption, and keeps what we do not read."""
-        self._lines.discard()
+    def take_events(self) -> bytes:
+        """Call this now and then: QEMU reports each stop and resumption, and keeps what we do not read."""
+        return self._lines.take_arrived()
 
 
 class Qtest:
     """Its accesses are privileged and Non-secure, ignore the MPU, and report no bus error."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._lines = _Lines(connection)
+    def __init__(self, connection: socket.socket, on_stall: Callable[[], None]) -> None:
+        self._lines = _Lines(connection, on_stall)
         self._unanswered = 0
 
     def read(self, address: int, size: int) -> bytes:

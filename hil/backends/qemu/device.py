@@ -6,28 +6,34 @@ in it instead. QEMU aborts on lockup and ends on a semihosted exit; `reset` then
 
 from __future__ import annotations
 
-import os
+import contextlib
+import re
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hil.backends.base import Halt, Reason
 from hil.backends.doorbell import Doorbell
 from hil.backends.gdbremote import codec
 from hil.backends.gdbremote.codec import Exited, Stopped
-from hil.backends.gdbremote.device import RemoteDevice
+from hil.backends.gdbremote.contents import Span
+from hil.backends.gdbremote.core import IPSR
+from hil.backends.gdbremote.device import VTOR, RemoteDevice
 from hil.backends.gdbremote.qemu_core import Kind
 from hil.backends.gdbremote.traps import Traps
-from hil.backends.qemu.contents import Contents, Span
+from hil.backends.qemu import endpoints
+from hil.backends.qemu.alarm import Alarm
+from hil.backends.qemu.channels import STALL_S
 from hil.backends.qemu.core import OwnCore
 from hil.backends.qemu.emulator import Emulator
 from hil.backends.qemu.machines import find_machine
-from hil.errors import ArgumentError, DeviceLost, TargetError
+from hil.backends.qemu.trace import Trace
+from hil.errors import DeviceLost, TargetError
 from hil.target.model import Region, Target
 
 _SPARE_EXTRA = 1 << 20
 _HALT_TIMEOUT_S = 5.0
-_WAKE_INTERVAL_S = 0.002
+_NMI = 2
 _RUNS_PER_DISCARD = 64
 
 
@@ -37,7 +43,9 @@ class QemuDevice(RemoteDevice):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._contents = Contents()
+        self._alarm: Alarm | None = None
+        self._nmi_handler = 0
+        self._trace: Trace | None = None
         self._runs = 0
         self._closed = False
         machine = find_machine(target.qemu.machine)
@@ -46,7 +54,7 @@ class QemuDevice(RemoteDevice):
         if shareable and not any(region.overlaps(shareable.origin, shareable.size) for region in claimed):
             size = min(target.memory["ram"].size + _SPARE_EXTRA & -4096, shareable.size)
             self.spare_ram = Region(shareable.name, shareable.origin, size)
-            if target.qemu.fast_path and os.name == "posix":
+            if target.qemu.fast_path and endpoints.CAN_INHERIT:
                 self.doorbell = Doorbell(shareable.origin, size, shareable.size)
         try:
             self._start()
@@ -76,14 +84,7 @@ class QemuDevice(RemoteDevice):
 
     def flash(self, chunks: Sequence[tuple[int, bytes]]) -> None:
         self._halted_core()
-        spans = [Span(address, bytes(data)) for address, data in chunks if data]
-        for span in spans:
-            if self._core.kind_of(span.address, len(span.data)) not in (Kind.RAM, Kind.ROM):
-                raise ArgumentError(
-                    f"cannot flash {len(span.data)} bytes at {span.address:#010x}: "
-                    f"{self.target.qemu.machine} has no memory there; link the image for this machine"
-                )
-        for span in spans:
+        for span in self._spans(chunks):
             self._put(span)
             self._contents.add(span.address, span.data)
         self._vectors_stale = True
@@ -104,7 +105,7 @@ class QemuDevice(RemoteDevice):
     def resume(self) -> None:
         self._runs += 1
         if self._runs % _RUNS_PER_DISCARD == 0:
-            self._emulator.qmp.discard_events()
+            self._emulator.qmp.take_events()
         super().resume()
 
     def wait(self, timeout_s: float) -> bool:
@@ -115,6 +116,48 @@ class QemuDevice(RemoteDevice):
         if self.counter is None:
             return None
         return int(self._emulator.qmp.execute("query-replay")["icount"]) - self._core.borrowed
+
+    def peek(self, address: int, size: int) -> bytes | None:
+        if self._shared_offset(address, size) is not None:
+            return self.read(address, size)
+        kind = self._core.kind_of(address, size)
+        if kind is None or size < 1:
+            return None
+        try:
+            if kind is not Kind.DEVICE:
+                return self._emulator.qtest.read(address, size)
+            # Unlike qtest, the monitor sees a device as the core does.
+            command = f"x /{size // 4}wx {address:#x}"
+            text = self._emulator.qmp.execute("human-monitor-command", **{"command-line": command})
+        except DeviceLost:  # `wait` will tell why
+            return None
+        data = b"".join(int(word, 16).to_bytes(4, "little") for word in re.findall(r" 0x(\w{8})", text))
+        return data if len(data) == size else None
+
+    def halt_after(self, duration_s: float | None) -> bool:
+        alarm, self._alarm = self._alarm, None
+        if alarm:
+            self._vectors_stale = True
+            with contextlib.suppress(DeviceLost):  # the firmware may have ended QEMU
+                alarm.close()
+        if duration_s is None or self.counter is None:
+            return False
+        core = self._halted_core()
+        vector = core.read_word(core.read_word(VTOR) + 4 * _NMI)
+        if vector & 1 and self._core.has_room_for_exception():
+            self._nmi_handler = vector - 1
+            self._alarm = Alarm.arm(self._emulator, self.counter, duration_s)
+            self._vectors_stale = True
+        return self._alarm is not None
+
+    def trace(self, addresses: Collection[int]) -> bool:
+        if self._trace:
+            self._trace.close()
+        self._trace = Trace(self._emulator.qmp)  # a new log for each boot keeps it small
+        return True
+
+    def traced(self) -> list[tuple[int, int]]:
+        return self._trace.blocks() if self._trace else []
 
     def read_console(self) -> bytes:
         self._emulator.pump()
@@ -129,6 +172,9 @@ class QemuDevice(RemoteDevice):
         if hasattr(self, "_emulator"):
             self._emulator.pump()
             self._emulator.close()
+        trace, self._trace = self._trace, None
+        if trace:
+            trace.close()
         doorbell, self.doorbell = self.doorbell, None
         if doorbell:
             doorbell.close()
@@ -147,28 +193,19 @@ class QemuDevice(RemoteDevice):
     def _restart(self) -> None:
         self._emulator.pump()
         self._emulator.close()
+        self._alarm = None
         if self.doorbell:
             self.doorbell.forget_child()
         self._start()
         self._traps.restore(self._core.client)
 
     def _reset_machine(self) -> None:
+        self.halt_after(None)
         qmp = self._emulator.qmp
-        while True:  # after a reset no MPU is in the way of a repair; after a repair the vectors may differ
-            qmp.execute("set-action", reboot="reset")
-            qmp.execute("system_reset")
-            qmp.execute("set-action", reboot="shutdown")
-            damaged = [span for span in self._contents if not self._holds(span)]
-            for span in damaged:
-                self._put(span)
-            if not damaged:
-                break
+        qmp.execute("set-action", reboot="reset")  # or it would pause, as for the firmware's own reset
+        qmp.execute("system_reset")
+        qmp.execute("set-action", reboot="shutdown")
         self._came_out_of_reset()
-
-    def _put(self, span: Span) -> None:
-        self._core.write_memory(span.address, span.data)
-        if not self._holds(span):
-            raise ArgumentError(f"{len(span.data)} bytes flashed at {span.address:#010x} do not read back")
 
     def _holds(self, span: Span) -> bool:
         return self._emulator.qtest.read_base64(span.address, len(span.data)) == span.base64
@@ -177,8 +214,8 @@ class QemuDevice(RemoteDevice):
         for region in regions:
             if region.name in ("flash", "ram") and self._core.kind_of(region.origin, region.size) is None:
                 raise TargetError(
-                    f"{self.target.path or self.target.name}: QEMU's {self.target.qemu.machine} has no memory "
-                    f"in all of {region}; correct its origin or size"
+                    f"{self.target.path or self.target.name}: QEMU's {self.target.qemu.machine} lacks memory "
+                    f"for part of {region}; correct its origin or size"
                 )
 
     def _shared_offset(self, address: int, size: int) -> int | None:
@@ -191,37 +228,43 @@ class QemuDevice(RemoteDevice):
         client = self._core.client
         client.interrupt()
         deadline = time.monotonic() + _HALT_TIMEOUT_S
-        while (stop := client.wait(_WAKE_INTERVAL_S)) is None:
+        while (stop := client.wait(STALL_S)) is None:
             if time.monotonic() > deadline:
                 raise client.transport.fail(f"did not halt within {_HALT_TIMEOUT_S:g} s")
-            if self.doorbell:
-                self.doorbell.wake()  # a runtime that sleeps in SYS_READ holds QEMU's big lock
+            self._emulator.unblock()
         return stop
 
     def _stopped(self, stop: Stopped | Exited, must_halt: bool = False, stepped: bool = False) -> None:
-        if isinstance(stop, Exited):  # QEMU says the same when it is terminated
-            self._halt = self._explain_exit(self._emulator.exit_status(), DeviceLost("QEMU did not exit"))
-        else:
-            super()._stopped(stop, must_halt, stepped)
+        # To gdb, SIGTERM looks like the firmware's own exit(0).
+        if isinstance(stop, Exited) and b'"host-signal"' in self._emulator.qmp.take_events():
+            raise DeviceLost("QEMU was told to quit")
+        super()._stopped(stop, must_halt, stepped)
 
     def _diagnose(self, stop: Stopped, pc: int) -> Halt | None:
         if stop.signal == codec.SIGQUIT:
             self._reset_machine()
             return Halt(Reason.RESET, self._core.get("pc"), detail=f"a reset with the core at {pc:#010x}")
+        if (
+            self._alarm
+            and pc == self._nmi_handler
+            and self._core.get("xpsr") & IPSR == _NMI
+            and self._alarm.has_rung
+        ):
+            self._alarm.silence()
+            self._core.leave_exception()
+            self.halt_after(None)
+            return Halt(Reason.REQUEST, self._core.get("pc"))
         return super()._diagnose(stop, pc)
 
-    def _explain_loss(self, error: DeviceLost) -> Halt:
-        return self._explain_exit(
-            self._emulator.exit_status() if self._core.client.transport.is_closed else None, error
-        )
+    def _own_breakpoints(self) -> frozenset[int]:
+        return self._handlers | {self._nmi_handler} if self._alarm else self._handlers
 
-    def _explain_exit(self, status: int | None, error: DeviceLost) -> Halt:
+    def _explain_loss(self, error: DeviceLost) -> Halt:
+        status = self._emulator.exit_status() if self._core.client.transport.is_closed else None
         if status is None:
             raise error
         if lockup := self._emulator.lockup():
             words, registers = lockup
             return Halt(Reason.LOCKUP, registers.get("pc", 0), None, f"lockup ({words})", registers)
-        if status >= 0 and not self._emulator.was_terminated:
-            return Halt(Reason.EXITED, 0, detail=f"an exit with status {status}", last_registers={})
-        how = f"was ended by {signal.Signals(-status).name}" if status < 0 else "was told to quit"
+        how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
         raise DeviceLost(f"QEMU {how}; its last words were: {self._emulator.messages[-300:]!r}") from error

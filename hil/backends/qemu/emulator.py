@@ -1,16 +1,10 @@
-"""One QEMU process, and the private endpoints that lead to it.
-
-The UART and semihosting share QEMU's standard output, a blocking pipe: so their bytes keep their order, none
-is lost, and the firmware never sees a busy UART that depends on how the host is scheduled.
-"""
+"""One QEMU process: its command line, its channels, its console and its last words."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import shutil
-import socket
 import subprocess
 from collections.abc import Callable
 
@@ -18,18 +12,20 @@ from hil.backends.doorbell import Doorbell
 from hil.backends.gdbremote.client import Client
 from hil.backends.gdbremote.transport import Transport
 from hil.backends.process import Child
+from hil.backends.qemu import endpoints
 from hil.backends.qemu.channels import Qmp, Qtest
 from hil.backends.qemu.machines import ICOUNT_SHIFT, find_machine
 from hil.errors import DeviceLost, DeviceUnavailable
 from hil.target.model import QemuSettings
 
 _EXIT_TIMEOUT_S = 5
+_WAKE_UPS = 256
 _MESSAGES_KEPT = 1 << 14
 _LOCKUP = re.compile(r"qemu: fatal: Lockup: (.*)")
 _REGISTER = re.compile(r"\b(R\d\d|XPSR)=([0-9a-f]{8})")
 _REGISTER_NAMES = {"R13": "sp", "R14": "lr", "R15": "pc", "XPSR": "xpsr"}
 # QEMU's own words, as against what the firmware writes to its standard error by semihosting.
-_OWN_MESSAGE = re.compile(rb"^(?:\S*qemu-system-\w+: |Timer with (?:period|delta) zero).*\n", re.MULTILINE)
+_OWN_START = re.compile(rb"qemu(?:-system-\w+)?:|Timer with (?:period|delta) zero")
 
 
 class Emulator:
@@ -39,9 +35,10 @@ class Emulator:
         self, settings: QemuSettings, doorbell: Doorbell | None, on_output: Callable[[bytes], None]
     ) -> None:
         self._on_output = on_output
-        self._messages = b""
+        self._messages = self._own_message = b""
         self._input = bytearray()
-        self._streams: dict[int, Callable[[bytes], None]] = {}
+        self._doorbell = doorbell
+        self._closed = False
         self._resources = contextlib.ExitStack()
         try:
             self._start(settings, doorbell)
@@ -61,11 +58,6 @@ class Emulator:
     @property
     def has_exited(self) -> bool:
         return self._child.process.poll() is not None
-
-    @property
-    def was_terminated(self) -> bool:
-        """QEMU exits with status 0 on SIGTERM, as it does for the firmware's `exit(0)`."""
-        return "terminating on signal" in self.messages
 
     def lockup(self) -> tuple[str, dict[str, int]] | None:
         """After an exit: QEMU's words and the core's registers, if it aborted on lockup."""
@@ -91,79 +83,64 @@ class Emulator:
         self._input += data
         self.pump()
 
-    def pump(self) -> None:
-        """Move console bytes both ways, without waiting."""
-        for fd in list(self._streams):
-            self._drain(fd)
-        self.feed()
+    def pump(self) -> bool:
+        """Move console bytes both ways, without waiting. False, so that it can serve as a watcher."""
+        if not self._closed:
+            self._on_output(self._endpoints.read_output())
+            if errors := self._endpoints.read_errors():
+                self._on_errors(errors)
+            self.feed()
+        return False
 
     def feed(self) -> None:
-        if self._input:
+        if self._input and not self._closed:
             with contextlib.suppress(OSError):
-                del self._input[: os.write(self._input_fd, self._input)]
+                del self._input[: self._endpoints.write_input(self._input)]
+
+    def unblock(self) -> None:
+        """QEMU holds its big lock while its output is full, and while the runtime sleeps in SYS_READ."""
+        self.pump()
+        if self._doorbell:
+            # One wake-up would not do: the runtime is back asleep before QEMU's main loop gets the lock.
+            for _ in range(_WAKE_UPS):
+                self._doorbell.wake()
 
     def close(self) -> None:
-        self._streams.clear()
-        self._input.clear()
+        self._closed = True
         self._resources.close()
 
     def _start(self, settings: QemuSettings, doorbell: Doorbell | None) -> None:
-        command = _command(settings, doorbell)
-        ours = {}
-        with contextlib.ExitStack() as theirs:
-            fds = list(doorbell.child_fds) if doorbell else []
-            for name in ("gdb", "qmp", "qtest"):
-                near, far = socket.socketpair()
-                ours[name] = self._resources.enter_context(near)
-                fds.append(theirs.enter_context(far).fileno())
-                command += ["-chardev", f"socket,id={name},fd={far.fileno()}"]
-            stdin, self._input_fd = self._pipe(theirs, self._resources)
-            output, stdout = self._pipe(self._resources, theirs)
-            errors, stderr = self._pipe(self._resources, theirs)
-            for fd in (self._input_fd, output, errors):
-                os.set_blocking(fd, False)
-            try:
-                self._child = Child(command, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=fds)
-            except OSError as error:
-                raise DeviceUnavailable(f"cannot run {command[0]}: {error}; check qemu.binary") from error
-            self._resources.callback(self._child.close)
-            self._stdout = os.dup(stdout)
-        self._transport = transport = Transport(ours["gdb"], "QEMU")
-        self._streams = {output: self._on_output, errors: self._on_errors}
-        for fd in self._streams:
-            transport.watch(fd, lambda fd=fd: self._drain(fd))  # type: ignore[misc]
+        binary, *arguments = _command(settings, doorbell)
+        self._endpoints = ends = (
+            endpoints.Inherited(self._resources, doorbell.child_fds if doorbell else ())
+            if endpoints.CAN_INHERIT
+            else endpoints.Loopback(self._resources)
+        )
         try:
-            self.qmp = Qmp(ours["qmp"])
-            self.qtest = Qtest(ours["qtest"])
-            self.client = Client(transport, self._on_output)
-            os.set_blocking(self._stdout, True)  # QEMU has made it non-blocking
-        finally:
-            os.close(self._stdout)
-
-    @staticmethod
-    def _pipe(reader_owner: contextlib.ExitStack, writer_owner: contextlib.ExitStack) -> tuple[int, int]:
-        reader, writer = os.pipe()
-        reader_owner.callback(os.close, reader)
-        writer_owner.callback(os.close, writer)
-        return reader, writer
-
-    def _drain(self, fd: int) -> bool:
-        try:
-            data = os.read(fd, 1 << 20)  # more than a pipe holds
-        except BlockingIOError:
-            return False
-        if data:
-            self._streams[fd](data)
-        else:
-            del self._streams[fd]
-            self._transport.unwatch(fd)
-        return False
+            self._child = Child([binary, *ends.arguments, *arguments], **ends.popen_options)
+        except OSError as error:
+            raise DeviceUnavailable(f"cannot run {binary}: {error}; check qemu.binary") from error
+        self._resources.callback(self._child.close)
+        ends.connect(self._child.process)
+        transport = Transport(ends.sockets["gdb"], "QEMU")
+        self._resources.callback(transport.close)
+        for fd in ends.readable:
+            transport.watch(fd, self.pump)
+        self.qmp = Qmp(ends.sockets["qmp"], self.unblock)
+        self.qtest = Qtest(ends.sockets["qtest"], self.unblock)
+        self.client = Client(transport, self._on_output)
+        ends.settle()
 
     def _on_errors(self, data: bytes) -> None:
-        fatal = b"qemu: fatal"
-        if fatal not in self._messages:
-            self._on_output(_OWN_MESSAGE.sub(b"", data.partition(fatal)[0]))
         self._messages = (self._messages + data)[-_MESSAGES_KEPT:]
+        text, self._own_message = self._own_message + data, b""
+        while match := _OWN_START.search(text):
+            self._on_output(text[: match.start()])
+            line, newline, text = text[match.start() :].partition(b"\n")
+            if not newline or line.startswith(b"qemu: fatal"):  # the rest of it is still to come
+                self._own_message = line[:100]
+                return
+        self._on_output(text)
 
 
 def _command(settings: QemuSettings, doorbell: Doorbell | None) -> list[str]:
@@ -178,7 +155,7 @@ def _command(settings: QemuSettings, doorbell: Doorbell | None) -> list[str]:
     command += ["-object", "qtest,id=bus,chardev=qtest,log=none"]
     # A reset by the firmware stops the machine instead, and so reaches us as a stop reply.
     command += ["-action", "reboot=shutdown,shutdown=pause"]
-    command += ["-chardev", "stdio,id=uart,signal=off", "-serial", "chardev:uart"]
+    command += ["-serial", "chardev:uart"]
     if settings.icount:
         command += ["-icount", f"shift={ICOUNT_SHIFT},sleep=off"]
     if doorbell:

@@ -1,4 +1,4 @@
-"""What has been flashed, kept so that it can be put back: on most machines "flash" is RAM."""
+"""What has been flashed into RAM, as on most of QEMU's machines, kept so that it can be put back."""
 
 from __future__ import annotations
 

@@ -1,0 +1,251 @@
+"""A Cortex-M core behind any gdb server: OpenOCD, J-Link, `pyocd gdbserver`, or a QEMU started by hand.
+
+Servers differ in what their stop replies say, so the core's own debug registers tell why it halted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import socket
+from collections.abc import Iterator, Sequence
+
+from hil.backends.base import Counter, Halt, Reason
+from hil.backends.gdbremote import codec, flash
+from hil.backends.gdbremote.client import CONNECT_TIMEOUT_S, Client
+from hil.backends.gdbremote.codec import Stopped
+from hil.backends.gdbremote.contents import Span
+from hil.backends.gdbremote.core import GENERAL, IPSR, Core
+from hil.backends.gdbremote.descriptions import MemoryArea, parse_memory_map
+from hil.backends.gdbremote.device import FAULTS, RemoteDevice
+from hil.backends.gdbremote.qemu_core import QemuCore
+from hil.backends.gdbremote.transport import Transport
+from hil.backends.gdbremote.traps import Traps
+from hil.errors import ArgumentError, DeviceLost, DeviceUnavailable, HilError, TargetError, Unsupported
+from hil.target.model import Region, Target
+
+_DFSR, _DEMCR, _DWT_CTRL, _DWT_COMP = 0xE000ED30, 0xE000EDFC, 0xE0001000, 0xE0001020
+_DWTTRAP, _VCATCH, _MATCHED = 1 << 2, 1 << 3, 1 << 24
+_VC_CORERESET, _VC_HARDERR = 1, 1 << 10
+_VC_FAULTS = 0xFF0  # VC_MMERR to VC_SFERR; a core ignores those that it lacks
+_LOCKUP_PCS = (0xFFFFFFFE, 0xEFFFFFFE)
+_NOWHERE = 0xDFFFFFF0  # a pc that no reset gives
+_RESET_COMMANDS = (("reset halt",), ("reset", "halt"))  # OpenOCD's and pyOCD's; J-Link's
+_SRAM = Region("SRAM", 0x1FF00000, 0x20100000)
+_LARGEST_RAM = 64 << 20  # OpenOCD calls everything RAM that is not flash
+_SYSTEM_REGISTERS = ("control", "msp", "psp", "primask", "basepri", "faultmask")
+
+
+class GdbDevice(RemoteDevice):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._demcr: int | None = None  # as we found it, once we have changed it
+        self._has_vector_catch = False
+        self._boot: int | None = None  # the reset handler, where only a breakpoint can catch a reset
+        self._is_fresh = False
+        self._transport = _connect(target.gdb.address)
+        try:
+            self._attach()
+        except BaseException as error:
+            self._transport.close()
+            if isinstance(error, DeviceLost):
+                raise DeviceUnavailable(f"{error}; is another debugger connected to it?") from error
+            raise
+
+    @property
+    def device_type(self) -> str:
+        return "gdb"
+
+    def write(self, address: int, data: bytes) -> None:
+        if flash.split([Span(address, data)], self._areas)[0]:
+            raise ArgumentError(f"cannot write at {address:#010x}, which is in flash; load an image instead")
+        self._is_fresh = False
+        super().write(address, data)
+
+    def flash(self, chunks: Sequence[tuple[int, bytes]]) -> None:
+        core = self._halted_core()
+        blocks, others = flash.split(self._spans(chunks), self._areas)
+        if changed := flash.changed_blocks(core, blocks):
+            with self._kept_through_flashing():
+                flash.program(core.client, changed)
+            for block in changed:
+                self._verify(block)
+        for span in others:
+            if not self._holds(span):
+                self._put(span)
+            self._contents.add(span.address, span.data)
+        self._vectors_stale = True
+
+    def reset(self) -> None:
+        self.halt()
+        core = self._core
+        given = self.target.gdb.reset or (("system_reset",) if core.client.is_qemu else ())
+        answers = []
+        for commands in (given,) if given else _RESET_COMMANDS:
+            core.forget()
+            core.set("pc", _NOWHERE)  # some servers report a failed command only in words
+            core.flush()
+            answers += [f"`{command}`: {core.client.monitor(command)[1].strip()!r}" for command in commands]
+            core.forget()
+            if core.get("pc") != _NOWHERE:
+                break
+        else:
+            raise TargetError(
+                f"{self._transport.name} did not reset the core ({'; '.join(answers)}); give the monitor "
+                "commands that reset and halt it as gdb.reset in the target file"
+            )
+        self._came_out_of_reset()
+        self._is_fresh = True
+
+    def resume(self) -> None:
+        if self._halt is None:
+            return
+        self._is_fresh = False
+        pc = self._halted_core().get("pc")
+        if self._vectors_stale:
+            self._watch_vectors()
+        if pc in self._traps.users:  # some servers would step over it
+            self._halt = Halt(Reason.BREAKPOINT, pc)
+            return
+        if pc == self._boot:
+            self.step()
+            if self._halt.reason is not Reason.REQUEST:
+                return
+        super().resume()
+
+    def close(self) -> None:
+        with contextlib.suppress(HilError):
+            self.halt()
+            self._halted_core().flush()
+            self._traps.remove_all()
+            if self._demcr is not None:
+                self._core.write_word(_DEMCR, self._demcr)
+        self._transport.close()
+
+    def _attach(self) -> None:
+        client = Client(self._transport, self._console.add)
+        client.ask_state()
+        for command in self.target.gdb.on_connect:
+            accepted, output = client.monitor(command)
+            if not accepted or output.lower().startswith(("error", "unknown command")):
+                raise TargetError(
+                    f"{self._transport.name} refused `{command}` of gdb.on_connect: {output.strip()}"
+                )
+        document = client.document("memory-map")
+        self._areas = parse_memory_map(document) if document else []
+        memory = {**_usual_regions(self._areas), **self.target.memory}
+        if missing := [name for name in ("flash", "ram") if name not in memory]:
+            raise TargetError(
+                f"{self.target.path or self.target.name}: {self._transport.name} does not say where the "
+                f"{missing[0]} is; add '{missing[0]}: {{origin: ..., size: ...}}' to memory"
+            )
+        self.target = dataclasses.replace(self.target, memory=memory)
+        self._core = (QemuCore if client.is_qemu else Core)(client, self.target)
+        self._core.interrupted()
+        self._traps = Traps(client, self._needs_hardware)
+        self._halt = Halt(Reason.REQUEST, self._core.get("pc"))
+        self.spare_flash = client.is_qemu
+        self.counter = None if client.is_qemu else Counter("cycles")
+
+    def _needs_hardware(self, address: int) -> bool:
+        region = self.target.region_of(address)
+        in_ram = (
+            region is not None
+            and region.name != "flash"
+            and not flash.split([Span(address, b"..")], self._areas)[0]
+        )
+        return not (in_ram or self._core.client.is_qemu)
+
+    @contextlib.contextmanager
+    def _kept_through_flashing(self) -> Iterator[None]:
+        """A server runs its flash algorithm in the chip's RAM, and may reset the core afterwards."""
+        core, ram = self._core, self.target.memory["ram"]
+        registers = {}
+        for name in (*_SYSTEM_REGISTERS, *GENERAL):
+            with contextlib.suppress(Unsupported):
+                registers[name] = core.get(name)
+        kept = list(self._contents) if self._is_fresh else [Span(ram.origin, core.read(ram.origin, ram.size))]
+        self._traps.remove_all()
+        try:
+            yield
+        finally:
+            core.forget()
+            self._traps.restore(core.client)
+            self._vectors_stale = True
+        for span in kept:
+            core.write(span.address, span.data)
+        for name, value in registers.items():
+            core.set(name, value)
+
+    def _watch_vectors(self) -> None:
+        if not self._core.client.is_qemu:
+            with contextlib.suppress(ArgumentError):
+                demcr = self._core.read_word(_DEMCR)
+                self._demcr = demcr if self._demcr is None else self._demcr
+                if demcr & (_VC_HARDERR | _VC_CORERESET) != _VC_HARDERR | _VC_CORERESET:
+                    self._core.write_word(_DEMCR, demcr | _VC_FAULTS | _VC_CORERESET)
+                    demcr = self._core.read_word(_DEMCR)
+                self._has_vector_catch = bool(demcr & _VC_HARDERR)
+        if self._has_vector_catch:
+            self._vectors_stale = False
+        else:
+            super()._watch_vectors()
+
+    def _came_out_of_reset(self) -> None:
+        super()._came_out_of_reset()
+        self._boot = self._core.get("pc") if self._core.client.is_qemu else None
+
+    def _own_breakpoints(self) -> frozenset[int]:
+        return self._handlers if self._boot is None else self._handlers | {self._boot}
+
+    def _diagnose(self, stop: Stopped, pc: int) -> Halt | None:
+        if pc in _LOCKUP_PCS:
+            return Halt(Reason.LOCKUP, pc)
+        if not self._has_vector_catch:
+            if pc == self._boot and stop.signal == codec.SIGTRAP:
+                return Halt(Reason.RESET, pc)
+            return super()._diagnose(stop, pc)
+        exception = self._core.get("xpsr") & IPSR
+        if pc in self._traps.users and exception not in FAULTS and not self._traps.watched:
+            return None
+        status = self._core.read_word(_DFSR)
+        self._core.write_word(_DFSR, status)  # its bits are sticky
+        if status & _VCATCH:
+            return Halt(Reason.FAULT if exception else Reason.RESET, pc)
+        if status & _DWTTRAP and self._traps.watched:
+            return Halt(Reason.WATCHPOINT, pc, self._matched_watchpoint())
+        return None
+
+    def _matched_watchpoint(self) -> int:
+        for index in range(self._core.read_word(_DWT_CTRL) >> 28 if len(self._traps.watched) > 1 else 0):
+            if self._core.read_word(_DWT_COMP + 16 * index + 8) & _MATCHED:
+                return self._core.read_word(_DWT_COMP + 16 * index)
+        return min(self._traps.watched)[0]
+
+
+def _connect(address: str) -> Transport:
+    host, _, port = address.rpartition(":")
+    try:
+        connection = socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S)
+    except (OSError, ValueError, OverflowError) as error:
+        raise DeviceUnavailable(
+            f"no gdb server answers at {address} ({error}); start one (OpenOCD, J-Link GDB Server, "
+            "`pyocd gdbserver --persist`), or correct gdb.address in the target file"
+        ) from error
+    return Transport(connection, f"the gdb server at {address}")
+
+
+def _usual_regions(areas: Sequence[MemoryArea]) -> dict[str, Region]:
+    """The largest run of flash and of on-chip RAM, as far as the server's map shows them."""
+    runs: list[Region] = []
+    for area in areas:
+        if runs and (runs[-1].name, runs[-1].end) == (area.kind, area.origin):
+            runs[-1] = Region(area.kind, runs[-1].origin, runs[-1].size + area.size)
+        else:
+            runs.append(Region(area.kind, area.origin, area.size))
+    return {
+        run.name: run
+        for run in sorted(runs, key=lambda run: (run.size, -run.origin))
+        if run.name == "flash"
+        or (run.name == "ram" and _SRAM.contains(run.origin) and run.size <= _LARGEST_RAM)
+    }
