@@ -18,8 +18,7 @@ from typing import Any, Self
 from hil import errors
 from hil.errors import ArgumentError, DeviceUnavailable
 from hil.virtual import protocol
-
-PRIVATE = "private"
+from hil.virtual.protocol import PRIVATE
 
 _TIMEOUT_S = 60
 _RAM = (0x20000000, 0x40000)

@@ -101,6 +101,11 @@ class VirtualProbe(CMSISDAPProbe):  # type: ignore[misc]
         except HilError as error:
             raise ProbeError(str(error)) from error
 
+    @staticmethod
+    def is_private(unique_id: str) -> bool:
+        """True if no other process can reach the probe, so that it needs no lock."""
+        return unique_id == protocol.PRIVATE
+
     @classmethod
     def _on(cls, board: VirtualBoard) -> Any:
         import serial

@@ -20,6 +20,7 @@ from hil.errors import ArgumentError, DeviceUnavailable
 VENDOR, PRODUCT = "hil", "Virtual nRF52840 CMSIS-DAP"
 PACKET_SIZE, PACKET_COUNT = 64, 4
 VERSION = 1
+PRIVATE = "private"  # the name that stands for a board of the calling process
 CLAIM, PACKETS, COMMAND, ERROR = range(4)
 TROUBLES = ("fault", "wait", "unplug", "reset")
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import serial
 
 from hil.errors import HilError
-from hil.virtual.client import PRIVATE, find_board, last_private_board
+from hil.virtual.client import find_board, last_private_board
+from hil.virtual.protocol import PRIVATE
 
 
 def serial_class_for_url(url: str) -> tuple[str, type[serial.Serial]]:

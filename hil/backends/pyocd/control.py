@@ -1,0 +1,222 @@
+"""Run control through the core's debug registers (Armv7-M Architecture Reference Manual, C1.6).
+
+pyOCD's own verbs each wait for several round trips; these only queue what they can. Every read of DHCSR
+passes through here, since reading it clears the only sign that the chip has been reset.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pyocd.core.exceptions import TransferError
+from pyocd.core.target import Target as PyocdTarget
+from pyocd.coresight.cortex_m import CortexM
+
+from hil.backends.pyocd.link import Link
+from hil.errors import Unsupported
+
+DFSR, _DHCSR, _DCRSR, _DCRDR, _DEMCR = 0xE000ED30, 0xE000EDF0, 0xE000EDF4, 0xE000EDF8, 0xE000EDFC
+BKPT, DWTTRAP, VCATCH = 2, 4, 8
+_ALL_CAUSES = 0x1F
+_RUN, _C_HALT, _C_STEP, _C_MASKINTS = 0xA05F0001, 2, 4, 8
+_S_REGRDY, _S_HALT, _S_SLEEP, _S_LOCKUP, _S_RESET_ST = 1 << 16, 1 << 17, 1 << 18, 1 << 19, 1 << 25
+_WRITE_REGISTER = 1 << 16
+_TRCENA = 1 << 24
+_CATCH_ALL = 0xFF1  # every fault, and reset; a core ignores the bits that it lacks
+_SPECIAL = 20  # the selector of these, a byte each
+_SPECIAL_SHIFTS = {"primask": 0, "basepri": 8, "faultmask": 16, "control": 24}
+_HALT_TIMEOUT_S = 2.0
+_RESET_TIMEOUTS_S = (0.1, 2.0)
+_LONGEST_POLL_S = 0.005
+_QUICK_RESETS = ("default", "sysresetreq", "system", "vectreset", "core")
+
+
+class Control:
+    def __init__(self, core: Any, link: Link) -> None:
+        self._core = core
+        self._link = link
+        self._selectors = {
+            name: info.index for name, info in core.core_registers.by_name.items() if 0 <= info.index < 128
+        }
+        self._values: dict[int, int] = {}
+        self.running = True
+        #: What has happened since the core was last let go.
+        self.was_reset = self.was_locked_up = self.was_asleep = False
+        # Chips with a reset procedure of their own keep pyOCD's delays.
+        self._plain_reset = type(core).reset_and_halt is CortexM.reset_and_halt
+        if self._plain_reset and core.session.options.get("reset_type") in _QUICK_RESETS:
+            core.session.options.set("reset.post_delay", 0.0)
+            core.session.options.set("reset.core_recover.timeout", 0.0)
+
+    def take_over(self) -> None:
+        """Halt a core that others have had, and catch its faults and resets."""
+        self._link.get_word(_DHCSR)  # a reset before now is no surprise
+        self.running, self.was_reset = True, False
+        self.halt()
+        self._core.set_vector_catch(PyocdTarget.VectorCatch.CORE_RESET)
+        self._core.get_vector_catch()  # which is when pyOCD notes to leave it set
+        self._link.put_word(_DEMCR, _TRCENA | _CATCH_ALL)
+        self._link.put_word(DFSR, _ALL_CAUSES)
+
+    def stop_catching(self) -> None:
+        self._link.put_word(_DEMCR, _TRCENA)
+
+    def resume(self) -> None:
+        self._let_go(_RUN)
+
+    def step(self) -> None:
+        self._link.put_word(_DHCSR, _RUN | _C_MASKINTS | _C_HALT)
+        self._let_go(_RUN | _C_MASKINTS | _C_STEP)
+        self.wait(0.1)  # a WFI never completes
+        self._request_halt(_C_MASKINTS)
+        self._link.put_word(_DHCSR, _RUN | _C_HALT)
+
+    def wait(self, timeout_s: float) -> bool:
+        start = time.monotonic()
+        while self.running:
+            self.check_status()
+            self._link.flush()
+            if self.running and (self.was_locked_up or self.was_reset):
+                self.halt()
+            elapsed = time.monotonic() - start
+            if not self.running or elapsed >= timeout_s:
+                break
+            time.sleep(min(elapsed / 4, _LONGEST_POLL_S, timeout_s - elapsed))
+        return not self.running
+
+    def halt(self) -> None:
+        if self.running:
+            self.check_status()
+            self._request_halt(0)
+
+    def reset(self) -> None:
+        """pyOCD ignores a reset that did not happen, so PRIMASK is set first and must be found clear."""
+        for timeout_s in _RESET_TIMEOUTS_S:
+            self.take_over()
+            if self._plain_reset:
+                self._put(_SPECIAL, 1)
+            self._link.flush()
+            with contextlib.suppress(TransferError):  # a chip may not answer while it is in reset
+                self._core.reset_and_halt()
+            if self._await_reset(time.monotonic() + timeout_s):
+                self.was_locked_up = self.was_asleep = False
+                self.take_over()
+                return
+        raise self._link.lose("the chip did not reset; try another `pyocd.reset_type`, such as hardware")
+
+    def check_status(self) -> None:
+        """Queue a look at DHCSR."""
+        self._link.expect_word(_DHCSR, self._note_running if self.running else self._note_halted)
+
+    def prefetch(self) -> None:
+        """Queue what `jump` needs to know."""
+        if self.running:
+            self.check_status()
+        else:
+            self._fetch([self._selectors["xpsr"]], or_check=True)
+
+    def has_register(self, name: str) -> bool:
+        return name in self._selectors or name in _SPECIAL_SHIFTS
+
+    def read_registers(self, names: Iterable[str]) -> dict[str, int]:
+        selectors = {name: self._selector(name) for name in names}
+        if self._fetch(selectors.values()):
+            self._link.flush()
+        values = {name: self._values[selector] for name, selector in selectors.items()}
+        return values | {
+            name: values[name] >> at & 0xFF for name, at in _SPECIAL_SHIFTS.items() if name in values
+        }
+
+    def write_registers(self, values: Mapping[str, int]) -> None:
+        selectors = {name: self._selector(name) for name in values}
+        # The mode comes first, since it decides which stack pointer "sp" is.
+        if "xpsr" in values:
+            self._put(selectors["xpsr"], values["xpsr"])
+        if _SPECIAL in selectors.values():
+            special = self.read_registers(_SPECIAL_SHIFTS) | dict(values)
+            self._put(_SPECIAL, sum((special[name] & 0xFF) << at for name, at in _SPECIAL_SHIFTS.items()))
+        for name, selector in selectors.items():
+            if name != "xpsr" and selector != _SPECIAL:
+                self._put(selector, values[name] & ~(name == "pc"))
+
+    def forget_registers(self) -> None:
+        self._values.clear()
+
+    def _selector(self, name: str) -> int:
+        if not self.has_register(name):
+            raise Unsupported(f"the {self._core.name} has no register called {name}")
+        return int(self._selectors.get(name, _SPECIAL))
+
+    def _fetch(self, selectors: Iterable[int], or_check: bool = False) -> bool:
+        missing = [selector for selector in dict.fromkeys(selectors) if selector not in self._values]
+        for selector in missing:
+            self._link.put_word(_DCRSR, selector)
+            self.check_status()
+            self._link.expect_word(_DCRDR, functools.partial(self._values.__setitem__, selector))
+        if or_check and not missing:
+            self.check_status()
+        return bool(missing)
+
+    def _put(self, selector: int, value: int) -> None:
+        self._link.put_word(_DCRDR, value & 0xFFFFFFFF)
+        self._link.put_word(_DCRSR, selector | _WRITE_REGISTER)
+        self.check_status()
+        if selector != self._selectors["pc"]:  # the others have aliases, and bits that do not stick
+            self._values.clear()
+        self._values.pop(selector, None)
+
+    def _let_go(self, dhcsr: int) -> None:
+        if self.was_reset:
+            raise self._unexpected_reset()
+        self._link.put_word(DFSR, _ALL_CAUSES)
+        self._link.put_word(_DHCSR, dhcsr)
+        self._values.clear()
+        self.running, self.was_locked_up, self.was_asleep = True, False, False
+
+    def _request_halt(self, mask: int) -> None:
+        deadline = time.monotonic() + _HALT_TIMEOUT_S
+        while self.running:
+            if time.monotonic() > deadline:
+                raise self._link.lose(
+                    "the core does not halt: it may be held in reset, or asleep with its debug clock off; "
+                    "keep that clock on with `after_reset`, or set `pyocd.connect_mode: under-reset`"
+                )
+            self._link.put_word(_DHCSR, _RUN | _C_HALT | mask)
+            self.check_status()
+            self._link.flush()
+        self._values.clear()
+
+    def _await_reset(self, deadline: float) -> bool:
+        while True:
+            with contextlib.suppress(TransferError):
+                if self._core.is_halted() and not (
+                    self._plain_reset and self._core.read_core_register("primask")
+                ):
+                    return True
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_LONGEST_POLL_S)
+
+    def _note_running(self, dhcsr: int) -> None:
+        self.running = not dhcsr & _S_HALT
+        self.was_reset |= bool(dhcsr & _S_RESET_ST)
+        if self.running:
+            self.was_locked_up, self.was_asleep = bool(dhcsr & _S_LOCKUP), bool(dhcsr & _S_SLEEP)
+
+    def _note_halted(self, dhcsr: int) -> None:
+        if dhcsr & _S_RESET_ST:
+            raise self._unexpected_reset()
+        if not dhcsr & _S_HALT:
+            raise self._link.lose("the halted core has started to run; is another debugger attached?")
+        if not dhcsr & _S_REGRDY:
+            raise self._link.lose("the core is too slow to answer the probe; lower `pyocd.frequency`")
+
+    def _unexpected_reset(self) -> Exception:
+        return self._link.lose(
+            "an unexpected reset came while the core was halted; if the chip has a watchdog, freeze it with "
+            "`after_reset` in the target file"
+        )

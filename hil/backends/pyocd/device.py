@@ -1,0 +1,219 @@
+"""The pyocd backend."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from hil.backends.base import Counter, DebugDevice, Halt, Reason
+from hil.backends.pyocd import probes
+from hil.backends.pyocd.comparators import Comparators, is_bkpt
+from hil.backends.pyocd.control import BKPT, DFSR, DWTTRAP, VCATCH, Control
+from hil.backends.pyocd.flash import Flasher
+from hil.backends.pyocd.link import Link
+from hil.backends.pyocd.session import drop_session, memory_map, open_session
+from hil.errors import ArgumentError, DeviceLost, DeviceUnavailable, HilError, TargetError
+from hil.target.model import Target
+
+_GENERAL = (*(f"r{n}" for n in range(13)), "sp", "lr", "pc", "xpsr")
+_THUMB, _EXECUTION_STATE, _EXCEPTION = 1 << 24, 0x0700FC00, 0x1FF
+
+
+class PyocdDevice(DebugDevice):
+    """A Cortex-M chip behind a debug probe. `resume` takes effect with the next `wait`."""
+
+    counter = Counter("cycles")
+    identify = staticmethod(probes.identify)
+
+    def __init__(self, target: Target) -> None:
+        self._session = session = open_session(target)
+        chip = session.target
+        core = chip.selected_core
+        super().__init__(
+            target if "ram" in target.memory else replace(target, memory=memory_map(chip) | {**target.memory})
+        )
+        self.probe_id: str = session.probe.unique_id
+        self._link = Link(core, self.target, self.probe_id)
+        self._control = Control(core, self._link)
+        self._comparators = Comparators(core, self._link, self._is_flash)
+        self._flasher = Flasher(chip, self.target, self._link, self._control)
+        self._halt: Halt | None = None
+        self._closed = False
+        try:
+            with self._link.in_use():
+                self._control.take_over()
+                self._link.flush()
+        except BaseException as error:
+            drop_session(session)
+            if isinstance(error, DeviceLost):
+                raise DeviceUnavailable(f"{target.name}: {error}") from error
+            raise
+
+    @property
+    def device_type(self) -> str:
+        return "pyocd"
+
+    def close(self) -> None:
+        """The firmware runs on, unless it has crashed or stands on a `bkpt`, which would crash it."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            with contextlib.suppress(HilError), self._link.in_use():
+                self._control.halt()
+                self._comparators.clear()
+                halt = self.why_halted()
+                self._control.stop_catching()
+                self._link.flush()
+                with contextlib.suppress(ArgumentError):
+                    can_run = halt.reason is not Reason.FAULT and not is_bkpt(self._link.read(halt.pc, 2))
+                    self._session.options.set("resume_on_disconnect", can_run)
+                self._session.close()
+        finally:
+            if self._link.lost or self._session.probe.is_open:
+                drop_session(self._session)
+            self._link.lose("the connection to the board has been closed")
+
+    def read(self, address: int, size: int) -> bytes:
+        self._check_range(address, size)
+        with self._link.in_use():
+            self._control.prefetch()
+            return self._comparators.hide(address, self._link.read(address, size))
+
+    def peek(self, address: int, size: int) -> bytes:
+        return self.read(address, size)
+
+    def write(self, address: int, data: bytes) -> None:
+        self._check_range(address, len(data))
+        with self._link.in_use():
+            self._link.write(address, self._comparators.preserve(address, data))
+            if self._is_flash(address, len(data)) and self._link.read(address, len(data)) != data:
+                raise ArgumentError(
+                    f"cannot write {len(data)} bytes at {address:#010x}: that is flash or ROM; "
+                    "load an image to change it"
+                )
+
+    def flash(self, chunks: Sequence[tuple[int, bytes]]) -> None:
+        for address, data in chunks:
+            self._check_range(address, len(data))
+        self.why_halted()  # which the flash algorithm's own halts would hide
+        with self._link.in_use(), self._comparators.lifted():
+            self._flasher.put(chunks)
+
+    def reset(self) -> None:
+        with self._link.in_use():
+            self._link.flush()
+            self._control.take_over()
+            with self._comparators.lifted():
+                self._halt = None
+                self._control.reset()
+                self._write_after_reset()
+
+    def resume(self) -> None:
+        with self._link.in_use():
+            self._halt = None
+            self._control.resume()
+
+    def wait(self, timeout_s: float) -> bool:
+        with self._link.in_use():
+            return self._control.wait(timeout_s)
+
+    def halt(self) -> None:
+        with self._link.in_use():
+            self._control.halt()
+
+    def step(self) -> None:
+        with self._link.in_use():
+            self._halt = None
+            self._control.step()
+
+    def why_halted(self) -> Halt:
+        with self._link.in_use():
+            pc = self._control.read_registers(["pc"])["pc"]
+            self._halt = replace(self._halt, pc=pc) if self._halt else self._find_cause(pc)
+            return self._halt
+
+    def read_registers(self, names: Iterable[str] | None = None) -> dict[str, int]:
+        with self._link.in_use():
+            return self._control.read_registers(_GENERAL if names is None else names)
+
+    def write_registers(self, values: Mapping[str, int]) -> None:
+        with self._link.in_use():
+            self._control.write_registers(values)
+
+    def jump(self, address: int) -> None:
+        xpsr = self.read_registers(["xpsr"])["xpsr"]
+        is_clean = xpsr & _EXECUTION_STATE == _THUMB
+        self.write_registers(
+            {"pc": address} if is_clean else {"pc": address, "xpsr": xpsr & _EXCEPTION | _THUMB}
+        )
+
+    def add_breakpoint(self, address: int) -> None:
+        self._check_range(address, 1)
+        with self._link.in_use():
+            self._comparators.add_breakpoint(address & ~1)
+
+    def remove_breakpoint(self, address: int) -> None:
+        with self._link.in_use():
+            self._comparators.remove_breakpoint(address & ~1)
+
+    def add_watchpoint(self, address: int, size: int) -> None:
+        self._check_range(address, size)
+        with self._link.in_use():
+            self._comparators.add_watchpoint(address, size)
+
+    def remove_watchpoint(self, address: int, size: int) -> None:
+        with self._link.in_use():
+            self._comparators.remove_watchpoint(address, size)
+
+    @contextlib.contextmanager
+    def serve_debugger(self) -> Iterator[str]:
+        from pyocd.gdbserver import GDBServer
+
+        lifted = contextlib.ExitStack()
+        with self._link.in_use():
+            self._control.halt()
+            lifted.enter_context(self._comparators.lifted())
+            self._link.flush()
+            server = GDBServer(self._session)
+            server.start()
+        try:
+            yield f"127.0.0.1:{server.port}"
+        finally:
+            server.stop()
+            with self._link.in_use(), lifted:
+                self._halt = None
+                self._session.target.selected_core.bp_manager.remove_all_breakpoints()
+                self._control.take_over()
+
+    def _is_flash(self, address: int, size: int) -> bool:
+        return any(
+            (region.is_flash or region.is_rom) and address <= region.end and region.start < address + size
+            for region in self._session.target.memory_map
+        )
+
+    def _write_after_reset(self) -> None:
+        for address, value in self.target.after_reset:
+            try:
+                self._link.write(address, value.to_bytes(4, "little"))
+            except ArgumentError as error:
+                raise TargetError(f"{self.target.name}: after_reset: {error}") from error
+
+    def _find_cause(self, pc: int) -> Halt:
+        control = self._control
+        if control.was_reset:
+            control.take_over()
+            with self._comparators.lifted():
+                self._write_after_reset()
+            return Halt(Reason.RESET, pc)
+        if control.was_locked_up:
+            return Halt(Reason.LOCKUP, pc)
+        causes = self._link.get_word(DFSR)
+        if causes & VCATCH:
+            return Halt(Reason.FAULT, pc)
+        if causes & DWTTRAP:
+            return Halt(Reason.WATCHPOINT, pc, self._comparators.watch_hit())
+        if causes & BKPT:
+            return Halt(Reason.BREAKPOINT, pc)
+        return Halt(Reason.REQUEST, pc, detail="the core was asleep" if control.was_asleep else "")

@@ -1,0 +1,213 @@
+"""Programming flash with the chip's own algorithm, a sector at a time, and only the sectors that differ.
+
+pyOCD's loader is not used: it may choose a chip erase, drops the rest of a sector on chips whose erased
+flash cannot be read, does not verify, and keeps neither RAM nor registers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyocd.core.exceptions import FlashFailure
+from pyocd.core.target import Target as PyocdTarget
+
+from hil._progress import progress
+from hil.backends.pyocd.control import Control
+from hil.backends.pyocd.link import Link
+from hil.errors import ArgumentError, BuildError, TargetError
+from hil.target.model import Target
+
+Chunk = tuple[int, bytes]
+
+_MPU_TYPE, _MPU_CTRL = 0xE000ED90, 0xE000ED94
+_COMPARED_AT_ONCE = 4096
+_STACK_BYTES = 1024  # of an algorithm that does not say where its stack ends
+_REGISTERS = (*(f"r{n}" for n in range(13)), "lr", "pc", "xpsr", "msp", "psp", "control", "primask")
+_STACK_LIMITS = ("msplim", "msplim_s", "msplim_ns")
+
+
+@dataclass
+class _Sector:
+    flash: Any  # pyOCD's driver for its region
+    address: int
+    size: int
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+class Flasher:
+    def __init__(self, chip: Any, target: Target, link: Link, control: Control) -> None:
+        self._chip = chip
+        self._target = target
+        self._link = link
+        self._control = control
+
+    def put(self, chunks: Sequence[Chunk]) -> None:
+        sectors, in_ram = self._sort(chunks)
+        with progress("flashing", len(sectors)) as advance:
+            while sectors and self._holds(sectors[0].chunks):
+                del sectors[0]
+                advance(1)
+            if sectors:
+                with self._borrowing_the_core({sector.flash for sector in sectors}):
+                    for sector in sectors:
+                        self._update(sector)
+                        advance(1)
+        for address, data in in_ram:
+            self._link.write(address, data)
+            if (at := self._first_difference(address, data)) is not None:
+                raise self._link.lose(
+                    f"RAM at {at:#010x} does not keep what is written to it; check `memory`"
+                )
+
+    def _sort(self, chunks: Sequence[Chunk]) -> tuple[list[_Sector], list[Chunk]]:
+        sectors: dict[int, _Sector] = {}
+        in_ram = []
+        declared = self._target.memory.get("flash")
+        for address, data in chunks:
+            while data:
+                region = self._chip.memory_map.get_region_for_address(address)
+                if region is None or not region.is_flash or region.flash is None:
+                    if declared and declared.contains(address) and not (region and region.is_ram):
+                        raise TargetError(
+                            f"{self._target.name}: pyOCD cannot program the {self._target.pyocd.chip} at "
+                            f"{address:#010x}; check `pyocd.chip` and `memory.flash`"
+                        )
+                    in_ram.append((address, data))
+                    break
+                info = region.flash.get_sector_info(address)
+                sector = sectors.setdefault(info.base_addr, _Sector(region.flash, info.base_addr, info.size))
+                count = sector.address + sector.size - address
+                sector.chunks.append((address, data[:count]))
+                address, data = address + count, data[count:]
+        return list(sectors.values()), in_ram
+
+    def _first_difference(self, address: int, data: bytes) -> int | None:
+        for offset in range(0, len(data), _COMPARED_AT_ONCE):
+            wanted = data[offset : offset + _COMPARED_AT_ONCE]
+            found = self._link.read(address + offset, len(wanted))
+            if found != wanted:
+                return address + offset + next(i for i, byte in enumerate(found) if byte != wanted[i])
+        return None
+
+    def _holds(self, chunks: Sequence[Chunk]) -> bool:
+        try:
+            return all(self._first_difference(*chunk) is None for chunk in chunks)
+        except ArgumentError:  # erased, or behind a controller that only the algorithm turns on
+            return False
+
+    def _update(self, sector: _Sector) -> None:
+        flash = sector.flash
+        self._open_for_reading(flash)
+        pages = self._pages(sector)
+        if pages is None:
+            return
+        flash.init(flash.Operation.ERASE)
+        flash.erase_sector(sector.address)
+        flash.init(flash.Operation.PROGRAM)
+        for address, data in pages:
+            if not (flash.region.are_erased_sectors_readable and flash.region.is_data_erased(data)):
+                flash.program_page(address, data)
+        self._open_for_reading(flash)
+        for page in pages:
+            if (at := self._first_difference(*page)) is not None:
+                raise FlashFailure(f"{at:#010x} does not hold what was written")
+
+    def _pages(self, sector: _Sector) -> list[Chunk] | None:
+        """All that the sector must hold, its other contents included; None if it does already."""
+        flash = sector.flash
+        size = min(flash.get_page_info(sector.address).size, sector.size)
+        starts = range(0, sector.size, size)
+        old = {start: self._read_page(flash, sector.address + start, size) for start in starts}
+        blank = bytes([flash.region.erased_byte_value]) * size
+        new = bytearray(b"".join(page or blank for page in old.values()))
+        used = {start for start, page in old.items() if page}
+        for address, data in sector.chunks:
+            offset = address - sector.address
+            new[offset : offset + len(data)] = data
+            used.update(range(offset - offset % size, offset + len(data), size))
+        safe = bytes(flash.override_security_bits(sector.address, bytes(new)))
+        for address, data in sector.chunks:
+            if not safe.startswith(data, address - sector.address):
+                raise BuildError(
+                    f"the image's security settings, in the flash sector at {sector.address:#010x}, could "
+                    f"lock the {self._target.pyocd.chip} for good; give it an unsecured flash configuration"
+                )
+        if all(old[start] == safe[start : start + size] for start in used):
+            return None
+        return [(sector.address + start, safe[start : start + size]) for start in sorted(used)]
+
+    def _read_page(self, flash: Any, address: int, size: int) -> bytes | None:
+        try:
+            return self._link.read(address, size)
+        except ArgumentError:
+            if flash.region.are_erased_sectors_readable:
+                raise
+            return None
+
+    @staticmethod
+    def _open_for_reading(flash: Any) -> None:
+        """External flash, such as the RP2040's, reads as nonsense until the algorithm has set it up."""
+        try:
+            flash.init(flash.Operation.VERIFY)
+        except FlashFailure:  # not every algorithm knows that operation
+            flash.init(flash.Operation.ERASE)
+
+    @contextlib.contextmanager
+    def _borrowing_the_core(self, flashes: set[Any]) -> Iterator[None]:
+        """Let the algorithms run privileged and undisturbed, and put back all that they use."""
+        link, control, session = self._link, self._control, self._chip.session
+        limits = [name for name in _STACK_LIMITS if control.has_register(name)]
+        registers = control.read_registers([*_REGISTERS, *limits])
+        ram = {span: link.read(*span) for flash in flashes for span in self._ram_used_by(flash)}
+        mpu_ctrl = link.get_word(_MPU_CTRL) if link.get_word(_MPU_TYPE) else 0
+        control.write_registers({"control": 0, "primask": 1, **dict.fromkeys(limits, 0)})
+        if mpu_ctrl:
+            link.put_word(_MPU_CTRL, 0)
+        link.flush()
+        session.subscribe(self._check_not_reset, PyocdTarget.Event.PRE_RUN)
+        try:
+            yield
+        except FlashFailure as error:
+            raise link.lose(f"flashing failed: {error}; the flash may be write-protected or worn") from error
+        except (BuildError, ArgumentError):
+            self._hand_back(flashes, ram, mpu_ctrl, registers)
+            raise
+        else:
+            self._hand_back(flashes, ram, mpu_ctrl, registers)
+        finally:
+            session.unsubscribe(self._check_not_reset)
+
+    def _hand_back(
+        self, flashes: set[Any], ram: dict[tuple[int, int], bytes], mpu_ctrl: int, registers: dict[str, int]
+    ) -> None:
+        for flash in flashes:
+            flash.cleanup()
+        self._check_not_reset()
+        for (address, _), data in ram.items():
+            self._link.write(address, data)
+        if mpu_ctrl:
+            self._link.put_word(_MPU_CTRL, mpu_ctrl)
+        self._control.write_registers(registers)
+        self._link.flush()
+
+    def _check_not_reset(self, _notification: object = None) -> None:
+        """pyOCD's reads of DHCSR swallow the sign of a reset, but a reset also clears PRIMASK."""
+        self._control.forget_registers()
+        if not self._control.read_registers(["primask"])["primask"]:
+            raise self._link.lose(
+                "an unexpected reset came while flashing; freeze any watchdog with `after_reset`"
+            )
+
+    def _ram_used_by(self, flash: Any) -> list[tuple[int, int]]:
+        algorithm = flash.flash_algo
+        if algorithm is None:  # programmed by a pack's debug sequences
+            return []
+        load, top = algorithm["load_address"], flash.begin_stack
+        region = self._chip.memory_map.get_region_for_address(top - 1)
+        bottom = flash.end_stack or max(top - _STACK_BYTES, region.start if region else min(load, top))
+        data_end = flash.static_base + algorithm.get("rw_size", 0) + algorithm.get("zi_size", 0)
+        start, end = min(load, bottom), max(flash.end_flash_algo, top, data_end)
+        return [(start, end - start), (flash.page_buffers[0], flash.region.page_size)]

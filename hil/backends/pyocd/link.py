@@ -1,0 +1,171 @@
+"""Memory accesses through the probe, gathered into as few USB round trips as their order allows.
+
+Writes to the target's RAM and to debug registers are only queued; they travel with the next read. So a
+failure may belong to any queued transfer, and after it nobody knows which ones were made. Hence:
+
+- an address that may well be wrong is accessed alone, and its failure is an `ArgumentError`;
+- every other failure loses the connection for good, so that nothing is computed from half a request.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pyocd.core.exceptions import TransferFaultError
+
+from hil.errors import ArgumentError, DeviceLost, HilError
+from hil.target.model import Target
+
+_CPUID = 0xE000ED00
+
+
+def _accesses(address: int, size: int) -> Iterator[tuple[int, int]]:
+    """Cover a range with aligned bytes and halfwords at its ends, and one run of words."""
+    end = address + size
+    while address < end:
+        left = end - address
+        size = 1 if address & 1 or left == 1 else 2 if address & 2 or left < 4 else left & ~3
+        yield address, size
+        address += size
+
+
+class Link:
+    def __init__(self, core: Any, target: Target, probe_id: str) -> None:
+        self._core = core
+        self._memory = core.ap
+        self._probe_id = probe_id
+        self._ram = [region for region in (target.memory.get("ram"), target.scratch.get("data")) if region]
+        self._queued = False
+        self._queued_ram: list[tuple[int, int]] = []
+        self._expected: list[tuple[Callable[[], int], Callable[[int], None]]] = []
+        self.lost: str | None = None
+
+    def lose(self, why: str) -> DeviceLost:
+        self.lost = self.lost or why
+        return DeviceLost(self.lost)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Goes around all use of pyOCD."""
+        if self.lost:
+            raise DeviceLost(self.lost)
+        try:
+            yield
+        except HilError:
+            raise
+        except Exception as error:  # each driver has errors of its own, which pyOCD lets through
+            raise self.lose(self._blame(error)) from error
+        except BaseException:
+            self.lose(f"probe {self._probe_id} was interrupted in the middle of a transfer")
+            raise
+
+    def put_word(self, address: int, value: int) -> None:
+        """Queue a write to a debug or system register."""
+        self._queued = True
+        self._memory.write_memory(address, value)
+
+    def expect_word(self, address: int, receive: Callable[[int], None]) -> None:
+        """Queue a read of one, whose value goes to `receive` when the queue is flushed."""
+        self._queued = True
+        self._expected.append((self._memory.read_memory(address, 32, now=False), receive))
+
+    def get_word(self, address: int) -> int:
+        values: list[int] = []
+        self.expect_word(address, values.append)
+        self.flush()
+        return values[0]
+
+    def flush(self) -> None:
+        expected, self._expected = self._expected, []
+        values = [(receive, result()) for result, receive in expected]
+        self._core.flush()
+        self._queued = False
+        self._queued_ram.clear()
+        for receive, value in values:
+            receive(value)
+
+    def read(self, address: int, size: int) -> bytes:
+        if self._in_ram(address, size):
+            data = self._read(address, size)
+            self.flush()
+            return data
+        if self._queued:
+            self.flush()
+        with contextlib.suppress(TransferFaultError):  # a bad address fails twice; a glitch does not
+            return self._read(address, size)
+        with self._alone("read", address, size):
+            return self._read(address, size)
+
+    def write(self, address: int, data: bytes) -> None:
+        if self._in_ram(address, len(data)):
+            self._queued = True
+            self._queued_ram.append((address, len(data)))
+            self._write(address, data)
+            return
+        self.flush()
+        with self._alone("write", address, len(data)):
+            self._write(address, data)
+            self._core.flush()
+
+    def _in_ram(self, address: int, size: int) -> bool:
+        return any(region.contains(address, size) for region in self._ram)
+
+    def _read(self, address: int, size: int) -> bytes:
+        if size > 4 and self._in_ram(address & ~3, size + 7):  # whole words need no second round trip
+            start = address & ~3
+            words = self._memory.read_memory_block32(start, (address + size + 3 - start) // 4)
+            return struct.pack(f"<{len(words)}I", *words)[address - start :][:size]
+        parts = []
+        for at, count in _accesses(address, size):
+            if count <= 4:
+                parts.append(self._memory.read_memory(at, 8 * count).to_bytes(count, "little"))
+            else:
+                parts.append(
+                    struct.pack(f"<{count // 4}I", *self._memory.read_memory_block32(at, count // 4))
+                )
+        return b"".join(parts)
+
+    def _write(self, address: int, data: bytes) -> None:
+        for at, count in _accesses(address, len(data)):
+            part = data[at - address : at - address + count]
+            if count <= 4:
+                self._memory.write_memory(at, int.from_bytes(part, "little"), 8 * count)
+            else:
+                self._memory.write_memory_block32(at, struct.unpack(f"<{count // 4}I", part))
+
+    @contextlib.contextmanager
+    def _alone(self, verb: str, address: int, size: int) -> Iterator[None]:
+        try:
+            yield
+        except TransferFaultError as error:
+            self._memory._invalidate_cache()  # the write to CSW may have been among those refused
+            self._memory.read_memory(_CPUID)  # if this fails too, the address is not to blame
+            raise ArgumentError(
+                f"cannot {verb} {size} bytes at {address:#010x}: the chip's bus refuses the access; check "
+                "the address and the width, and that the memory or peripheral there has its clock on"
+            ) from error
+
+    def _blame(self, error: Exception) -> str:
+        if isinstance(error, TransferFaultError):
+            for address, size in self._queued_ram:
+                if not all(self._answers(at & ~3) for at in (address, address + size - 1)) and self._answers(
+                    _CPUID
+                ):
+                    return (
+                        f"a write of {size} bytes at {address:#010x} failed: the target file calls that RAM, "
+                        "but the chip has nothing there; correct `memory`"
+                    )
+        return (
+            f"the connection through probe {self._probe_id} failed ({str(error) or type(error).__name__}); "
+            "check the cable and the board's power, or lower `pyocd.frequency`"
+        )
+
+    def _answers(self, address: int) -> bool:
+        try:
+            self._memory.read_memory(address)
+        except Exception:
+            return False
+        return True

@@ -1,0 +1,148 @@
+"""Opening and closing a pyOCD session, with the defaults that would harm a chip or a test run turned off."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import errno
+from collections.abc import Iterator
+from typing import Any
+
+from pyocd.core.exceptions import TargetSupportError
+from pyocd.core.session import Session
+from pyocd.target import TARGET
+from pyocd.utility.cmdline import RESET_TYPE_MAP
+
+from hil.backends.pyocd.probes import UDEV_ADVICE, find_probe, isolated_options
+from hil.errors import DeviceUnavailable, HilError, TargetError
+from hil.target.model import Region, Target
+
+_OPTIONS = {
+    "auto_unlock": False,  # it would mass-erase a locked chip, and write the UICR of an open nRF52
+    "resume_on_disconnect": False,
+    "cache.enable_memory": False,
+    "cache.enable_register": False,
+    # For `serve_debugger`.
+    "gdbserver_port": 0,
+    "serve_local_only": True,
+    "persist": True,
+    "stdio_mode": "off",
+}
+
+
+def open_session(target: Target) -> Any:
+    """Connect to the chip. Raises `TargetError` or `DeviceUnavailable`."""
+    session = _create(target)
+    try:
+        session.open()
+        _check_cpu(target, session.target.selected_core.name)
+    except BaseException as error:
+        explained = _explain(target, session, error) if isinstance(error, Exception) else error
+        drop_session(session)
+        if explained is error:
+            raise
+        raise explained from error
+    return session
+
+
+def drop_session(session: Any) -> None:
+    """Let go of a probe whose link is in an unknown state, sending it nothing that is still queued."""
+    session.context_state.suppress_disconnect_error = True
+    endpoints = getattr(getattr(session.probe, "_link", None), "_interface", None)
+    for close in (endpoints.close,) if endpoints else (session.close, session.probe.close):
+        with contextlib.suppress(Exception):  # pyOCD lets each driver's own errors through
+            close()
+
+
+def memory_map(chip: Any) -> dict[str, Region]:
+    """The chip's boot flash and its main RAM, each with the regions that continue it."""
+    regions = [region for region in chip.memory_map if not region.alias]
+    flashes = [region for region in regions if region.is_flash]
+    rams = [region for region in regions if region.is_ram and region.is_default and region.is_powered_on_boot]
+    boot = next((region for region in flashes if region.is_boot_memory), None)
+    main = next((region for region in rams if region.contains_address(0x20000000)), None)
+    found = {}
+    for name, first, others in (("flash", boot, flashes), ("ram", main, rams)):
+        if first := first or max(others, key=lambda region: region.length, default=None):
+            end = first.end + 1
+            for region in sorted(others, key=lambda region: region.start):
+                end += region.length if region.start == end else 0
+            found[name] = Region(name, first.start, end - first.start)
+    return found
+
+
+def _create(target: Target) -> Any:
+    settings = target.pyocd
+    if not settings.chip:
+        raise TargetError(f"{target.name}: set `pyocd.chip`; `pyocd list --targets` shows the names")
+    if settings.reset_type and settings.reset_type not in RESET_TYPE_MAP:
+        raise TargetError(
+            f"{target.name}: pyocd.reset_type is {settings.reset_type!r}; "
+            f"choose from {', '.join(RESET_TYPE_MAP)}"
+        )
+    chosen = {
+        "target_override": settings.chip,
+        "connect_mode": settings.connect_mode,
+        "frequency": settings.frequency_hz,
+        "reset_type": settings.reset_type,
+        "pack": [str(pack) for pack in settings.pack],
+    }
+    options = _OPTIONS | isolated_options() | {name: value for name, value in chosen.items() if value}
+    probe = find_probe(target)
+    try:
+        session = Session(probe, auto_open=False, options=options)
+    except TargetSupportError as error:
+        near = difflib.get_close_matches(settings.chip, TARGET, n=3)
+        raise TargetError(
+            f"{target.name}: pyOCD does not know the chip {settings.chip!r}"
+            + (f" (near names: {', '.join(near)})" if near else "")
+            + f"; run `pyocd pack install {settings.chip}`, or name its CMSIS pack as `pyocd.pack`"
+        ) from error
+    except Exception as error:
+        if settings.pack:
+            packs = ", ".join(map(str, settings.pack))
+            raise TargetError(f"{target.name}: cannot use the CMSIS pack {packs}: {error}") from error
+        raise DeviceUnavailable(f"{target.name}: cannot open probe {probe.unique_id}: {error}") from error
+    session.target._svd_location = None  # parsing it takes a second of CPU, for nothing
+    return session
+
+
+def _check_cpu(target: Target, core_name: str) -> None:
+    found = core_name.lower().replace("+", "plus")
+    if found.startswith("cortex-m") and found.removesuffix("plus") != target.cpu.removesuffix("plus"):
+        raise TargetError(
+            f"{target.name}: the attached chip has a {core_name}, not a {target.cpu}; "
+            "check which board is attached, or correct `cpu`"
+        )
+
+
+def _explain(target: Target, session: Any, error: Exception) -> Exception:
+    if isinstance(error, HilError):
+        return error
+    probe, chip = target.pyocd.probe or session.probe.unique_id, target.pyocd.chip
+    if any(_is_denial(cause) for cause in _causes(error)):
+        return DeviceUnavailable(f"{target.name}: you may not open probe {probe}; {UDEV_ADVICE}")
+    if not session.probe.is_open:
+        return DeviceUnavailable(
+            f"{target.name}: cannot open probe {probe}: {error}; check that it is there, and not in use"
+        )
+    with contextlib.suppress(Exception):
+        if session.target.is_locked():
+            return DeviceUnavailable(
+                f"{target.name}: the {chip} is locked against debugging, and hil never erases a chip to open "
+                f"it. To lose all that it holds, run: pyocd erase --mass -t {chip} -u {probe}"
+            )
+    return DeviceUnavailable(
+        f"{target.name}: probe {probe} cannot reach the {chip} ({type(error).__name__}: {error}); check the "
+        "board's power and wiring, lower `pyocd.frequency`, or set `pyocd.connect_mode: under-reset`"
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _is_denial(error: BaseException) -> bool:
+    return getattr(error, "errno", None) == errno.EACCES or "access denied" in str(error).lower()
