@@ -1,1 +1,80 @@
-"""Call C functions from Python, on the host, on QEMU and on Cortex-M boards."""
+"""Call C functions from Python, on the host, on QEMU and on Cortex-M boards.
+
+Names are imported at their first use, so that the pytest plugin costs an unrelated test run nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hil.errors import (
+    ArgumentError,
+    BreakpointNotReached,
+    BudgetExceeded,
+    BuildError,
+    Cancelled,
+    DeviceFault,
+    DeviceLost,
+    DeviceTimeout,
+    DeviceUnavailable,
+    HilError,
+    MemoryCorruption,
+    OutOfMemory,
+    ProgramError,
+    StaleHandle,
+    SymbolError,
+    TargetError,
+    Unsupported,
+)
+
+if TYPE_CHECKING:
+    from hil.abi.encoder import TargetDataLayoutEncoder
+    from hil.backends.base import LowLevelDevice
+    from hil.device.buffer import Buffer
+    from hil.device.device import Device
+    from hil.device.image import Image
+    from hil.device.kernel import Kernel
+    from hil.device.pointer import Pointer
+    from hil.device.run import Run
+    from hil.device.stops import written
+    from hil.lab.connect import connect
+    from hil.vm.programs import program
+    from hil.vm.types import f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+
+_HOMES = {
+    "abi.encoder": "TargetDataLayoutEncoder",
+    "backends.base": "LowLevelDevice",
+    "device.device": "Device",
+    "device.image": "Image",
+    "device.kernel": "Kernel",
+    "device.pointer": "Pointer",
+    "device.run": "Run",
+    "device.stops": "written",
+    "device.buffer": "Buffer",
+    "lab.connect": "connect",
+    "vm.programs": "program",
+    "vm.types": "f32 f64 i8 i16 i32 i64 u8 u16 u32 u64",
+}
+
+__all__ = [
+    "ArgumentError", "BreakpointNotReached", "BudgetExceeded", "Buffer", "BuildError", "Cancelled", "Device",
+    "DeviceFault", "DeviceLost", "DeviceTimeout", "DeviceUnavailable", "HilError", "Image", "Kernel",
+    "LowLevelDevice", "MemoryCorruption", "OutOfMemory", "Pointer", "ProgramError", "Run", "StaleHandle",
+    "SymbolError", "TargetDataLayoutEncoder", "TargetError", "Unsupported", "connect", "f32", "f64", "i8",
+    "i16", "i32", "i64", "program", "u8", "u16", "u32", "u64", "written",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "vm":
+        return importlib.import_module("hil.vm")
+    for module, names in _HOMES.items():
+        if name in names.split():
+            value = globals()[name] = getattr(importlib.import_module(f"hil.{module}"), name)
+            return value
+    raise AttributeError(f"module 'hil' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,102 @@
+"""Lasting allocations for the user: `put`, `alloc` and `new`."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hil.abi.values import encode_text
+from hil.device.arena import Block
+from hil.device.buffer import Buffer, untyped
+from hil.device.session import Session
+from hil.device.views import Object, Place
+from hil.errors import ArgumentError
+from hil.symbols.types import ArrayType, CType, StructType
+
+__tracebackhide__ = True
+
+
+def put(session: Session, value: object, region: str | None, align: int | None) -> Buffer:
+    if isinstance(value, str):
+        value = encode_text(value, "device.put(): array")
+    if isinstance(value, bytes | bytearray):
+        value = np.frombuffer(value, np.uint8)
+    if not hasattr(value, "__array__"):
+        raise ArgumentError(
+            f"device.put takes a NumPy array, bytes or a str; a {type(value).__name__} has no C type, "
+            "so use np.array(value, dtype)"
+        )
+    array = np.asarray(value)
+    dtype = _device_dtype(array.dtype)
+    return _buffer(session, array.shape, dtype, array.astype(dtype, copy=False).tobytes(), region, align)
+
+
+def alloc(
+    session: Session, shape: int | Sequence[int], dtype: Any, region: str | None, align: int | None
+) -> Buffer:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        dtype = np.dtype(dtype)
+    except TypeError as error:
+        raise ArgumentError(f"device.alloc({shape!r}, {dtype!r}): {error}") from None
+    if any(size < 0 for size in sizes):
+        raise ArgumentError(f"device.alloc: the shape {shape} is negative")
+    return _buffer(session, sizes + dtype.shape, _device_dtype(dtype.base), None, region, align)
+
+
+def new(session: Session, ctype: CType, members: Mapping[str, object]) -> Any:
+    if not ctype.size:
+        raise ArgumentError(f"{ctype} has no size, or is only declared in this image, so it cannot be made")
+    if members and not isinstance(ctype, StructType):
+        raise ArgumentError(f"{ctype} has no members; write its value with .write(value)")
+    block = _allocate(session, ctype.size, f"the {ctype}", bytes(ctype.size), None, ctype.align)
+    place = Place(session, block, block.address, ctype, ctype.name)
+    made = place.value() if isinstance(ctype, ArrayType) else Object(place)
+    try:
+        for name, value in members.items():
+            place.member(name).initialise(value)
+    except ArgumentError:
+        made.free()
+        raise
+    if members:
+        block.last_written = place.load()
+    return made
+
+
+def _device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.hasobject or dtype.kind in "UMmT" or not dtype.itemsize:
+        raise ArgumentError(
+            f"the dtype {dtype} has no meaning in C; use numbers, or a structured dtype of them"
+        )
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _buffer(
+    session: Session,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    content: bytes | None,
+    region: str | None,
+    align: int | None,
+) -> Buffer:
+    if align is not None and (not isinstance(align, int) or align < 1 or align & (align - 1)):
+        raise ArgumentError(f"align={align!r} must be a power of two")
+    label = f"the buffer {dtype}[{', '.join(map(str, shape))}]"
+    block = _allocate(session, math.prod(shape) * dtype.itemsize, label, content, region, align or 1)
+    return Buffer(Place(session, block, block.address, untyped(shape, dtype), label), shape, dtype)
+
+
+def _allocate(
+    session: Session, size: int, label: str, content: bytes | None, region: str | None, align: int
+) -> Block:
+    session.ensure()
+    with session.doing(f"allocating {label}"):
+        block = session.arena.allocate(
+            size, label, content, width=session.guard_bytes, align=align, region=region
+        )
+    block.label += f" at {block.address:#x}"
+    return block

@@ -1,0 +1,113 @@
+"""The firmware's text console."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+from hil.device.drive import run_while
+from hil.device.session import Session
+from hil.errors import ArgumentError, DeviceLost, DeviceTimeout
+
+__tracebackhide__ = True
+
+_SHOWN = 400
+#: How long the firmware runs on after the last byte of input was taken, so that it can receive it.
+_INPUT_GRACE_S = 0.02
+
+
+class Console:
+    """Serial port, emulated UART, stdout, semihosting and RTT, as one stream. `load` and `reset` empty it."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @property
+    def text(self) -> str:
+        """All output, consumed or not, up to the last 4 MiB. Bytes that are not UTF-8 show as U+FFFD."""
+        return self._collect().decode(errors="replace")
+
+    def read(self, n: int | None = None) -> bytes:
+        """Consume up to `n` bytes of what has arrived; by default all. It does not run the firmware."""
+        if n is not None and n < 0:
+            raise ArgumentError(f"cannot read {n} bytes from the console")
+        data, output = self._collect(), self._session.output
+        taken = bytes(data[output.consumed :][:n])
+        output.consumed += len(taken)
+        return taken
+
+    def expect(self, pattern: str | bytes | re.Pattern[Any], timeout_s: float | None = None) -> re.Match[Any]:
+        """Run the firmware until it has printed literal text or a compiled regex, and consume through it."""
+        session, output = self._session, self._session.output
+        regex = pattern if isinstance(pattern, re.Pattern) else re.compile(re.escape(pattern))
+        timeout_s = session.core.timeout_s if timeout_s is None else timeout_s
+        session.ensure()
+        searched = -1
+
+        def unread() -> Any:
+            data = bytes(output.data[output.consumed :])
+            return data.decode(errors="surrogateescape") if isinstance(regex.pattern, str) else data
+
+        def is_missing() -> bool:
+            nonlocal searched
+            is_new, searched = searched != output.arrivals, output.arrivals
+            return not (is_new and regex.search(unread()))
+
+        self._collect()
+        if is_missing():
+            self._run("waiting for console output", is_missing, timeout_s)
+            self._collect()
+        text = unread()
+        match = regex.search(text)
+        if match is None:
+            tail = output.data[output.consumed :][-_SHOWN:].decode(errors="replace")
+            raise DeviceTimeout(
+                f"the console did not show {getattr(pattern, 'pattern', pattern)!r} within {timeout_s:g} s; "
+                + (f"its unread output ends with {tail!r}" if tail else "it has no unread output")
+            )
+        through = text[: match.end()]
+        output.consumed += len(
+            through.encode(errors="surrogateescape") if isinstance(through, str) else through
+        )
+        return match
+
+    def write(self, data: str | bytes) -> None:
+        """Send input, running the firmware while it takes it."""
+        session = self._session
+        session.ensure()
+        rest = data.encode() if isinstance(data, str) else bytes(data)
+        serial = session.output.serial
+        done_at = time.monotonic() + _INPUT_GRACE_S
+
+        def is_sending() -> bool:
+            nonlocal rest, done_at
+            if rest:
+                taken = session.output.send(rest)
+                rest = rest[taken:]
+                now = time.monotonic()
+                done_at = max(done_at + (10 * taken / serial.baud if serial else 0), now + _INPUT_GRACE_S)
+            return bool(rest) or time.monotonic() < done_at
+
+        self._run("writing to the console", is_sending, session.core.timeout_s)
+        if rest:
+            raise DeviceTimeout(
+                f"the firmware left {len(rest)} bytes of input untaken for {session.core.timeout_s:g} s"
+            )
+
+    @property
+    def _transcript(self) -> str:
+        """All output of this test, across its boots."""
+        return (self._session.output.earlier + self._collect()).decode(errors="replace")
+
+    def _collect(self) -> bytearray:
+        # What has arrived is worth most when the device is lost.
+        with contextlib.suppress(DeviceLost), self._session.doing("reading the console"):
+            self._session.output.collect()
+        return self._session.output.data
+
+    def _run(self, what: str, condition: Callable[[], bool], timeout_s: float) -> None:
+        give_up = time.monotonic() + timeout_s
+        run_while(self._session, what, lambda: condition() and time.monotonic() < give_up)

@@ -1,0 +1,308 @@
+"""The device that tests and scripts hold: a thin front over the small objects that do the work."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import numbers
+import operator
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from hil.abi.signature import pointer_to
+from hil.backends.base import LowLevelDevice
+from hil.device import allocation, drive, names, wire
+from hil.device.buffer import Buffer
+from hil.device.clock import Clock, Measurement
+from hil.device.console import Console
+from hil.device.image import Image, scope_of
+from hil.device.intercept import Mock
+from hil.device.kernel import Kernel
+from hil.device.loader import Loader, PathLike
+from hil.device.module import Module
+from hil.device.pointer import Pointer
+from hil.device.session import Binding, Session
+from hil.device.snapshot import Snapshot
+from hil.device.stops import Condition, Stop, Where
+from hil.errors import ArgumentError
+from hil.target.model import Target
+
+__tracebackhide__ = True
+
+_WIDEST_GUARD = 0xFFF0
+
+
+class Device:
+    """A connected target, from `hil.connect` or the `device` fixture.
+
+    After any `HilError` it works again, rebooted if need be. Only `cancel` may come from another thread.
+    """
+
+    def __init__(self, open_backend: Callable[[], LowLevelDevice]) -> None:
+        self._session = session = Session(open_backend)
+        self._loader = Loader(session.core.backend)
+        self.console = Console(session)
+
+    @property
+    def target(self) -> Target:
+        return self._session.core.backend.target
+
+    # Images
+
+    def load(
+        self,
+        *files: PathLike,
+        cflags: str | Iterable[str] = (),
+        defines: Mapping[str, object] | None = None,
+        include: PathLike | Iterable[PathLike] = (),
+        mocks: str | Iterable[str] = (),
+        ready: str | None = None,
+        ram: bool = False,
+    ) -> Image:
+        """Build sources, or take linked firmware unchanged; flash it, boot it, and hold it at `ready`."""
+        loader = self._loader
+        firmware = loader.describe(
+            loader.files(files), loader.options(cflags, defines, include, mocks), ready, ram
+        )
+        binding = Binding(self._session, firmware)
+        self._session.load(binding)
+        return Image(binding)
+
+    def attach(self, *elves: PathLike, ready: str | None = None) -> Image:
+        """Take the symbols of firmware that is already there, where it is halted. Nothing is flashed."""
+        binding = Binding(
+            self._session, self._loader.describe_linked(self._loader.files(elves), ready), flashes=False
+        )
+        self._session.load(binding, attach=True)
+        return Image(binding)
+
+    def load_module(
+        self,
+        *sources: PathLike,
+        cflags: str | Iterable[str] = (),
+        defines: Mapping[str, object] | None = None,
+        include: PathLike | Iterable[PathLike] = (),
+    ) -> Image:
+        """Link more code beside the image, against its symbols."""
+        binding = names.binding_for(self._session, "the image for a module")
+        module = Module.of(binding, self._loader.files(sources), self._loader.options(cflags, defines, include), ())
+        module.check()
+        return Image(module)
+
+    def kernel(self, name: str, signature: str | None = None) -> Kernel:
+        """A function with a stated signature: needed without debug information, checked against it otherwise."""
+        return names.kernel(self._session, name, signature)
+
+    def address_of(self, name: str) -> Pointer:
+        """A pointer to a function or variable; for an array, to its first element."""
+        return names.address_of(self._session, name)
+
+    def reset(self) -> None:
+        """Boot the image again. Its Image stays good; buffers end."""
+        self._session.reboot()
+
+    # Memory
+
+    def put(self, array: object, *, region: str | None = None, align: int | None = None) -> Buffer:
+        """Copy an array to the device, where it stays until it is freed or the test ends."""
+        return allocation.put(self._session, array, region, align)
+
+    def alloc(
+        self, shape: int | Sequence[int], dtype: Any, *, region: str | None = None, align: int | None = None
+    ) -> Buffer:
+        """A buffer full of poison, so that code which reads it before writing shows."""
+        return allocation.alloc(self._session, shape, dtype, region, align)
+
+    def new(self, ctype: str, /, **members: object) -> Any:
+        """A zero-filled C object, by its type's name, with the given members set."""
+        return allocation.new(self._session, names.c_type(self._session, ctype), members)
+
+    def pointer(self, address: int, ctype: str) -> Pointer:
+        """A pointer to a `ctype` at `address`."""
+        session = self._session
+        pointer = pointer_to(names.c_type(session, ctype), self.target.word_size)
+        return Pointer(_natural(address, "the address"), pointer, session, session)
+
+    def read(self, address: int, n: int) -> bytes:
+        self._session.ensure()
+        return self._session.read(_natural(address, "the address"), _natural(n, "the size"))
+
+    def write(self, address: int, data: Any) -> None:
+        """Write bytes, or the bytes of an array."""
+        try:
+            raw = memoryview(data).tobytes()
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                f"device.write takes bytes or an array, not {data!r}; or use write32"
+            ) from None
+        self._session.ensure()
+        self._session.write(_natural(address, "the address"), raw)
+
+    def read8(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 1), "little")
+
+    def read16(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 2), "little")
+
+    def read32(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 4), "little")
+
+    def write8(self, address: int, value: int) -> None:
+        self.write(address, _word(value, 1))
+
+    def write16(self, address: int, value: int) -> None:
+        self.write(address, _word(value, 2))
+
+    def write32(self, address: int, value: int) -> None:
+        self.write(address, _word(value, 4))
+
+    def snapshot(self) -> Snapshot:
+        """Remember the firmware's variables and the live buffers, for `.diff()`."""
+        self._session.ensure()
+        return Snapshot(self._session)
+
+    @property
+    def guard_bytes(self) -> int:
+        """The guard at each end of new arguments and buffers, rounded up to 16. 0 turns all guards off."""
+        return self._session.guard_bytes
+
+    @guard_bytes.setter
+    def guard_bytes(self, width: int) -> None:
+        if _natural(width, "guard_bytes") > _WIDEST_GUARD:
+            raise ArgumentError(f"guard_bytes={width} is over the limit of {_WIDEST_GUARD}")
+        self._session.guard_bytes = wire.round_up(width)
+
+    # Running firmware
+
+    def run_until(self, where: Where, *, when: Condition | None = None) -> Stop:
+        """Let the firmware run on to a place, as `Run.until` does for a call."""
+        self._session.ensure()
+        return drive.run_until(self._session, where, when)
+
+    def run_for(self, duration_s: float) -> None:
+        """Let the firmware run: in virtual time where an emulator can tell, else by the wall clock."""
+        self._session.ensure()
+        drive.run_for(self._session, _seconds(duration_s, "duration_s"))
+
+    def trigger_irq(self, n: int) -> None:
+        """Pend external interrupt `n`. It is taken when code next runs."""
+        self._session.ensure()
+        drive.trigger_irq(self._session, operator.index(n))
+
+    def mock(self, name: str | Kernel, fn: Callable[..., object]) -> contextlib.AbstractContextManager[Mock]:
+        """Within the block, `fn` answers the calls of a C function. Its exceptions reach the test."""
+        if not callable(fn):
+            raise ArgumentError(
+                f"a mock is a callable that gives the result, not {fn!r}; try lambda *args: {fn!r}"
+            )
+        kernel = name if isinstance(name, Kernel) else self.kernel(name)
+        kernel._scope.check()
+        kernel._scope.table.check_interceptable(kernel.name)
+        address = kernel.address & ~self.target.is_cortex_m
+        return self._session.interceptor.mock(kernel.name, address, kernel._type, fn)
+
+    def run_program(self, program: Any, /, *args: object) -> Any:
+        """Run a `@hil.program` on the device, and give its result."""
+        from hil.device.program import run_program
+
+        return run_program(self, program, args)
+
+    # Time and control
+
+    @property
+    def timeout_s(self) -> float:
+        """The bound on every wait; 10 at the start of each test."""
+        return self._session.core.timeout_s
+
+    @timeout_s.setter
+    def timeout_s(self, seconds: float) -> None:
+        self._session.core.timeout_s = _seconds(seconds, "timeout_s")
+
+    def budget(
+        self, *, cycles: float | None = None, instructions: float | None = None, ns: float | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Bound each call inside the block, in whichever of the given units this target counts."""
+        return self._session.timing.budget(
+            self._session, {"cycles": cycles, "instructions": instructions, "ns": ns}
+        )
+
+    def clock(self) -> Clock:
+        return Clock(self._session)
+
+    def cancel(self) -> None:
+        """From another thread: stop the running call with `Cancelled`. With none running it does nothing."""
+        self._session.core.flow.cancel()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Device {self.target.name}>"
+
+    # For the pytest plugin
+
+    @property
+    def _folder(self) -> Path | None:
+        return self._loader.folder
+
+    @_folder.setter
+    def _folder(self, folder: Path | None) -> None:
+        self._loader.folder = folder
+
+    @property
+    def _measurements(self) -> list[tuple[str, int, Measurement]]:
+        return self._session.measurements
+
+    @property
+    def _image_digest(self) -> str | None:
+        binding = self._session.binding
+        return binding.table.elf.digest if binding and binding.used_in == self._session.test else None
+
+    def _begin_test(self, keep_state: bool = False, fixtures: Mapping[str, object] | None = None) -> None:
+        session = self._session
+
+        def preferred() -> Binding | None:
+            scopes = [scope_of(value) for value in (fixtures or {}).values() if isinstance(value, Image)]
+            ours = [scope for scope in scopes if isinstance(scope, Binding) and scope.session is session]
+            return None if not ours or session.binding in ours else ours[0]
+
+        session.preferred = preferred
+        session.begin_test(keep_state)
+
+    @contextlib.contextmanager
+    def _hold_for_debugger(self) -> Iterator[str]:
+        """Yield the command that attaches gdb to the core as it is."""
+        session = self._session
+        session.core.quiesce()
+        elves = [table.elf.path for table in session.tables]
+        try:
+            with session.core.flow.debug.serve_debugger() as address:
+                yield shlex.join(["gdb-multiarch", *map(str, elves[:1]), "-ex", f"target remote {address}"])
+        finally:
+            session.disconnect()
+
+
+def _natural(value: int, what: str) -> int:
+    if not isinstance(value, numbers.Integral) or value < 0:
+        raise ArgumentError(f"{what} must be a whole number that is not negative, not {value!r}")
+    return int(value)
+
+
+def _word(value: int, size: int) -> bytes:
+    if _natural(value, "the value") >> 8 * size:
+        raise ArgumentError(f"{value:#x} does not fit {8 * size} bits")
+    return int(value).to_bytes(size, "little")
+
+
+def _seconds(value: float, what: str) -> float:
+    if not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+        raise ArgumentError(f"{what} must be a positive, finite number of seconds, not {value!r}")
+    return float(value)

@@ -1,0 +1,108 @@
+"""Following the firmware's own flow, outside any call."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+from hil.backends.base import Reason
+from hil.device.diagnosis import all_registers, asleep_note, backtrace, report
+from hil.device.flow import Derailed, Why
+from hil.device.privilege import read_word, write_word
+from hil.device.session import Session
+from hil.device.stops import Condition, Destination, Stop, Where, run_to
+from hil.errors import ArgumentError, DeviceTimeout, Unsupported
+
+__tracebackhide__ = True
+
+_NVIC_ISPR = 0xE000E200
+_MOST_INTERRUPTS = 496
+
+
+def run_until(session: Session, where: Where, when: Condition | None) -> Stop:
+    what = f"running until {where}"
+    _check_no_call(session, what)
+    goal = Destination.of(session, where)
+    with session.running(what) as deadline:
+        try:
+            stop = run_to(session, goal, when, deadline)
+        except Derailed as event:
+            if event.why is not Why.TIMEOUT or not _is_healthy(session):
+                raise
+            raise _not_reached(session, what) from None
+    assert stop is not None
+    return stop
+
+
+def run_for(session: Session, duration_s: float) -> None:
+    what = f"running for {duration_s:g} s"
+    _check_no_call(session, what)
+    debug = session.core.flow.debug
+    with session.running(what) as deadline:
+        in_device_time = debug.halt_after(duration_s)
+        if in_device_time:
+            try:
+                session.core.flow.depart()
+                session.core.flow.follow((), deadline + duration_s)
+            finally:
+                if debug.wait(0) and debug.why_halted().last_registers is None:
+                    debug.halt_after(None)
+    if not in_device_time:
+        end = time.monotonic() + duration_s
+        run_while(session, what, lambda: time.monotonic() < end)
+
+
+def run_while(session: Session, what: str, condition: Callable[[], bool]) -> None:
+    """`condition` is asked every few milliseconds, and must bound the wait itself."""
+    _check_no_call(session, what)
+    flow = session.core.flow
+    with session.running(what):
+        flow.depart()
+        try:
+            flow.follow((), math.inf, while_running=lambda: not condition())
+        except (Unsupported, ArgumentError):
+            flow.debug.halt()
+            raise
+        flow.debug.halt()
+        if not _is_healthy(session):
+            raise Derailed(Why.HALTED)
+
+
+def trigger_irq(session: Session, number: int) -> None:
+    target = session.core.backend.target
+    if not target.is_cortex_m:
+        raise Unsupported(f"{target.name} has no interrupts; call the handler as a function")
+    if not 0 <= number < _MOST_INTERRUPTS:
+        raise ArgumentError(f"{number} is no external interrupt; they count from 0, as CMSIS's IRQn does")
+    debug, register, bit = session.core.flow.debug, _NVIC_ISPR + 4 * (number // 32), 1 << number % 32
+    with session.doing(f"pending interrupt {number}"):
+        session.core.quiesce()
+        write_word(debug, register, bit)
+        if not read_word(debug, register) & bit:
+            raise ArgumentError(f"{target.name} has no interrupt {number}")
+
+
+def _check_no_call(session: Session, what: str) -> None:
+    if any(level.busy for level in session.core.levels) or session.core.flow.serving:
+        raise ArgumentError(f"{what} cannot begin inside a call or a mock; finish that first")
+
+
+def _is_healthy(session: Session) -> bool:
+    """After we halted the core: had it not just stopped for a bad reason of its own?"""
+    debug = session.core.flow.debug
+    halt = debug.why_halted()
+    if halt.reason not in (Reason.REQUEST, Reason.BREAKPOINT):
+        return False
+    return not debug.target.is_cortex_m or not 3 <= debug.read_registers(["xpsr"])["xpsr"] & 0x1FF <= 7
+
+
+def _not_reached(session: Session, what: str) -> DeviceTimeout:
+    debug = session.core.flow.debug
+    registers = all_registers(debug)
+    frames = backtrace(session, registers)
+    headline = (
+        f"{what}: it was not reached within {session.core.timeout_s:g} s (device.timeout_s)"
+        f"{asleep_note(debug, registers)}. The firmware is halted where it was"
+    )
+    return DeviceTimeout(report(headline, frames), address=registers["pc"], backtrace=frames)

@@ -1,0 +1,168 @@
+"""The runtime says only that a guard was hit. This finds the place, and names it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from hil.device import wire
+from hil.device.arena import Block
+from hil.device.diagnosis import overflow_advice
+from hil.device.reference import Reference
+from hil.device.session import REBOOT_NOTE, Session
+from hil.device.staging import Access
+from hil.errors import ArgumentError, HilError, MemoryCorruption
+
+if TYPE_CHECKING:
+    from hil.device.request import Request
+
+
+@dataclass(frozen=True)
+class _Finding:
+    text: str
+    address: int
+    #: The damage ends inside the guard, so that nothing else can have suffered.
+    contained: bool = True
+    is_mistake_of_caller: bool = False
+
+
+def const_ranges(references: Sequence[tuple[Reference, str, bool]]) -> list[tuple[int, int, str, Block]]:
+    """The buffers that a call gets as const, and in no other way."""
+    writable = {reference._lifetime for reference, _, is_const in references if not is_const}
+    return [
+        (reference._address, reference._extent(), what, block)
+        for reference, what, _ in references
+        if isinstance(block := reference._lifetime, Block) and block not in writable
+    ]
+
+
+def verdict(session: Session, status: int, detail: int, what: str, request: Request | None) -> HilError:
+    """The error for a request that ended with `status`. Mends the guards, or ends the boot."""
+    workspace = session.core.workspace
+    if status == wire.BAD_REGISTERS:
+        names = wire.CALLEE_SAVED[workspace.runtime.machine]
+        clobbered = ", ".join(name for bit, name in names.items() if detail >> bit & 1)
+        return MemoryCorruption(
+            f"{what} did not preserve the callee-saved register(s) {clobbered}; hand-written assembly must "
+            "save and restore them, and in C this means that the stack was overwritten"
+        )
+    if status == wire.BAD_STACK:
+        session.fail()
+        return MemoryCorruption(
+            f"{what}: {overflow_advice(workspace)}\n{REBOOT_NOTE}", address=workspace.stack.origin
+        )
+    findings = list(_findings(session, request)) if status == wire.BAD_MEMORY else []
+    findings = findings or [
+        _Finding("overwrote the request that carried it, far from any argument", 0, False)
+    ]
+    first = findings[0]
+    message = f"{what} {first.text}" + "".join(f"\nIt also {other.text}" for other in findings[1:4])
+    if all(finding.contained for finding in findings) and _table_is_whole(session):
+        for block in session.arena.guarded:
+            session.arena.write_guards(block)
+    else:
+        session.fail()
+        message += f"\n{REBOOT_NOTE}"
+    if all(finding.is_mistake_of_caller for finding in findings):
+        return ArgumentError(message)
+    return MemoryCorruption(message, address=first.address or None)
+
+
+def checksum(address: int, data: bytes) -> int:
+    """As `runtime/guards.c` has it."""
+    head = min(-address % 4, len(data))
+    end = head + (len(data) - head) // 32 * 32
+    total = 0
+    for value in (*data[:head], *memoryview(data[head:end]).cast("I"), *data[end:]):
+        total = (value + (total >> 15 | total << 17)) * 0x9E3779B1 & 0xFFFFFFFF
+    return total
+
+
+def _table_is_whole(session: Session) -> bool:
+    arena = session.arena
+    return (
+        not arena.table or session.memory.read(arena.table, len(arena.encode_table())) == arena.encode_table()
+    )
+
+
+def _findings(session: Session, request: Request | None) -> Iterator[_Finding]:
+    """Overruns past an end come first: a long one also tramples the front of what follows."""
+    read = session.memory.read
+    guarded: list[tuple[str, int, int, int, int, int]] = []
+    passed = {}
+    if request is not None:
+        width = request.guard_bytes
+        pieces = request.arguments.pieces
+        guarded += [(_name(p.what), p.address, p.size, width, p.pattern, p.itemsize) for p in pieces]
+        passed = {reference._lifetime: _name(what) for reference, what, _ in request.arguments.references}
+    for block in session.arena.guarded:
+        name = f"{passed[block]}, {block.label}" if block in passed else block.label
+        guarded.append((name, block.address, block.size, block.width, block.pattern, 1))
+    hits = []
+    for name, address, size, width, pattern, itemsize in guarded:
+        for start, where in ((size, "past the end"), (-width, "before the start")):
+            changed = [i for i, byte in enumerate(read(address + start, width)) if byte != pattern]
+            if changed:
+                contained = (changed[-1] < width - 4) if start >= 0 else (changed[0] >= 4)
+                first, last = start + changed[0], start + changed[-1]
+                text = f"wrote {where} of {name} ({size} bytes), at {_offset(first, itemsize)}"
+                text += (
+                    f" up to {last}" if last > first and contained else "" if contained else " and further"
+                )
+                touches = changed[0] < 4 if start >= 0 else changed[-1] >= width - 4
+                hits.append(
+                    (not touches, contained, address + first, _Finding(text, address + first, contained))
+                )
+    yield from (finding for *_, finding in sorted(hits, key=lambda hit: hit[:3]))
+    if request is not None:
+        yield from _const_writes(session, request)
+
+
+def _const_writes(session: Session, request: Request) -> Iterator[_Finding]:
+    read = session.memory.read
+    for piece in request.arguments.pieces:
+        if piece.access is Access.WRITABLE:
+            continue
+        offset = _first_difference(b"".join([piece.data]), read(piece.address, piece.size))
+        if offset is None:
+            continue
+        name, place = _name(piece.what), _offset(offset, piece.itemsize)
+        if piece.access is Access.CONST:
+            yield _Finding(f"wrote into the const {name}, at {place}", piece.address + offset)
+        else:
+            text = (
+                f"changed {name} at {place}, but a bytes, str, dict or read-only array cannot take the "
+                "change; pass a bytearray, a writable array or an object from device.new"
+            )
+            yield _Finding(text, piece.address + offset, is_mistake_of_caller=True)
+    for (address, size, what, block), before in zip(
+        request.const_ranges, request.const_checksums(), strict=True
+    ):
+        now = read(address, size)
+        if checksum(address, now) == before:
+            continue
+        known = (block.last_written or b"")[address - block.address :][:size]
+        offset = (
+            _first_difference(known, now)
+            if len(known) == size and checksum(address, known) == before
+            else None
+        )
+        place = f"at {_offset(offset, 1)}" if offset is not None else "at an offset that is not known"
+        yield _Finding(f"wrote into the const {_name(what)}, {block.label}, {place}", address + (offset or 0))
+
+
+def _first_difference(before: bytes, after: bytes) -> int | None:
+    return (
+        None
+        if before == after
+        else next(i for i, (a, b) in enumerate(zip(before, after, strict=True)) if a != b)
+    )
+
+
+def _name(what: str) -> str:
+    return f"argument {what.partition(': ')[2] or what}"
+
+
+def _offset(offset: int, itemsize: int) -> str:
+    return f"byte offset {offset}" + (f" (element {offset // itemsize})" if itemsize > 1 else "")

@@ -1,0 +1,141 @@
+"""A C function, as Python calls it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hil.abi.values import compatible
+from hil.device.call import Call, Callee
+from hil.device.clock import Measurement
+from hil.device.express import DECLINED, Express
+from hil.device.reference import Reference
+from hil.errors import ArgumentError, SymbolError, Unsupported
+from hil.symbols.table import Function
+from hil.symbols.types import CType, FunctionType, VoidType
+from hil.vm.types import KernelBase
+
+if TYPE_CHECKING:
+    from hil.device.run import Run
+    from hil.device.session import Scope
+
+__tracebackhide__ = True
+
+
+class Kernel(Reference, KernelBase):
+    """A function of an Image. Call it with Python values: `fw.dot(a, b, len(a))`.
+
+    A wrong argument is an `ArgumentError` before anything runs; a crash is a `DeviceFault`.
+    """
+
+    def __init__(self, scope: Scope, function: Function) -> None:
+        self._lifetime = self._scope = scope
+        self._session = scope.session
+        self._function = function
+        self._address = function.address
+
+    @property
+    def name(self) -> str:
+        return self._function.name
+
+    @property
+    def address(self) -> int:
+        """As a function pointer holds it: with bit 0 set on Cortex-M."""
+        return self._address
+
+    @property
+    def signature(self) -> str:
+        return self._type.name
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        session = self._session
+        if session.live is not self._scope:
+            self._scope.check()
+        if session.core.resident and not kwargs and not session.timing.active and (express := self._express):
+            result = express.call(session, args)
+            if result is not DECLINED:
+                return result
+        return self._call(args, kwargs).run()
+
+    def map(self, /, *args: object, **kwargs: object) -> Any:
+        """One call per element of the broadcast scalar arguments, batched on the device. Returns an array."""
+        from hil.device.batch import map_kernel
+
+        return map_kernel(self, args, kwargs)
+
+    def launch(
+        self,
+        /,
+        *args: object,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        shared_bytes: int = 0,
+        optimize: bool = False,
+    ) -> None:
+        """One call per thread of a grid of blocks, one after another, in one request."""
+        from hil.device.launch import launch_kernel
+
+        launch_kernel(self, args, grid=grid, block=block, shared_bytes=shared_bytes, optimize=optimize)
+
+    def measure(self, /, *args: object, **kwargs: object) -> Measurement:
+        """Call it, and give the result with the count and the stack that the call took."""
+        session = self._session
+        meter = session.timing.meter(stack=True)
+        if meter is None:
+            raise Unsupported(
+                f"{self.name}() cannot be measured from a mock, inside a call that is itself counted"
+            )
+        call = self._call(args, kwargs)
+        call.request.meter = meter
+        measurement = Measurement(call.run(), meter.count, meter.unit, meter.stack_bytes)
+        session.measurements.append((self.name, self._function.size, measurement))
+        return measurement
+
+    def start(self, /, *args: object, **kwargs: object) -> Run:
+        """Begin a call, stopped at its first instruction. Use it in a `with` block."""
+        from hil.device.run import Run
+
+        args = tuple(self._callee.bind(args, kwargs))
+        return Run(self, args, self._call(args, {}))
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}>"
+
+    @property
+    def _type(self) -> FunctionType:
+        if self._function.type is None:
+            raise SymbolError(
+                f"{self.name} has no signature in the debug information; build with -g, or state it: "
+                f"device.kernel({self.name!r}, 'int(int)')"
+            )
+        return self._function.type
+
+    @functools.cached_property
+    def _callee(self) -> Callee:
+        firmware = self._scope.firmware
+        key = (self.name, self._address, self._type)
+        callee = firmware.memo.get(key)
+        if not isinstance(callee, Callee):
+            convention = firmware.convention
+            plan = convention.plan(self._type)
+            callee = Callee.of(self.name, self._address, plan, convention.machine, convention.word_size)
+            firmware.memo[key] = callee
+        return callee
+
+    @functools.cached_property
+    def _express(self) -> Express | None:
+        return Express.of(self._callee)
+
+    def _call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
+        callee = self._callee
+        self._scope.check()
+        return Call(self._session, callee, callee.bind(args, kwargs))
+
+    def _check_target(self, target: CType, what: str) -> None:
+        own = self._function.type
+        suits = isinstance(target, FunctionType) and (own is None or compatible(own, target))
+        if not suits and not isinstance(target, VoidType):
+            raise ArgumentError(
+                f"{what}: {self.name} is {own or 'a function'}, where C wants a pointer to {target}"
+            )

@@ -1,0 +1,106 @@
+"""Extra code, linked against the image and placed beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hil.build.image import Options, build_module
+from hil.build.placement import Placement
+from hil.device.firmware import Firmware
+from hil.device.kernel import Kernel
+from hil.device.lifetime import Lease
+from hil.device.session import Binding
+from hil.device.wire import round_up
+from hil.device.workspace import KIB, between, end_within
+from hil.errors import OutOfMemory
+from hil.symbols.elf import ElfFile
+from hil.symbols.table import Function, SymbolTable
+from hil.symbols.types import VOID, FunctionType
+from hil.target.model import Region
+
+__tracebackhide__ = True
+
+_INIT = FunctionType(name="void (void)", size=0, align=1, result=VOID, parameters=())
+
+
+class Module:
+    """Keeps its addresses as long as its image lasts, and is put there again by its first use in a boot."""
+
+    def __init__(
+        self, binding: Binding, files: Sequence[Path], options: Options, pull: Sequence[str]
+    ) -> None:
+        binding.check()
+        self.session = binding.session
+        self.name = ", ".join([*(file.name for file in files), *pull])
+        self._binding = binding
+        self._files, self._options, self._pull = files, options, pull
+        self._present = Lease(ended="not loaded yet")
+        self._placement = self._find_room()
+        self._path = self._build()
+        self.table = SymbolTable(ElfFile(self._path))
+        self._reserve()
+
+    @classmethod
+    def of(cls, binding: Binding, files: Sequence[Path], options: Options, pull: Sequence[str]) -> Module:
+        """`pull` names library functions to link in. The same again takes no more room."""
+        for known in binding.modules:
+            assert isinstance(known, Module)
+            is_same = (known._files, known._options, known._pull) == (files, options, pull)
+            if is_same and known._build() == known._path:
+                return known
+        return cls(binding, files, options, pull)
+
+    @property
+    def firmware(self) -> Firmware:
+        return self._binding.firmware
+
+    def check(self) -> None:
+        self._binding.check()
+        if not self._present.alive:
+            self._load()
+
+    def _find_room(self) -> Placement:
+        session, binding = self.session, self._binding
+        target = session.core.backend.target
+        start, size = session.arena.heap.largest()
+        data = between("module data", round_up(start, KIB), start + size)
+        code = self.firmware.workspace.free_code
+        if code is None:
+            middle = round_up(data.origin + data.size // 2, KIB)
+            code, data = between("module code", data.origin, middle), between(data.name, middle, data.end)
+        else:
+            end = end_within(code, [module.table.elf for module in binding.modules])
+            code = between("module code", round_up(end, KIB if target.is_cortex_m else 1024 * KIB), code.end)
+        return Placement(code, data, semihosting=session.core.debug is not None)
+
+    def _build(self) -> Path:
+        target = self.session.core.backend.target
+        return build_module(
+            target, self._files, self._options, self._placement, self.firmware.elves[-1:], self._pull
+        )
+
+    def _reserve(self) -> None:
+        elf, heap = self.table.elf, self.session.arena.heap
+        in_ram = [self._placement.data] + [self._placement.code] * (self.firmware.workspace.free_code is None)
+        for region in in_ram:
+            size = round_up(end_within(region, [elf]) - region.origin)
+            if size and not heap.claim(region.origin, size):
+                raise OutOfMemory(f"no room for the module {self.name}; free some buffers first")
+            if size:
+                self._binding.reserved.append(Region(region.name, region.origin, size))
+        self._binding.modules.append(self)
+
+    def _load(self) -> None:
+        session, elf = self.session, self.table.elf
+        with session.doing(f"loading the module {self.name}"):
+            session.arena.settle()
+            session.core.quiesce()
+            session.place_code(elf)
+            if elf.machine == "arm":
+                for section in elf.sections:
+                    if not section.has_data and section.size:
+                        session.memory.fill(section.address, section.size, 0)
+        self._present = Lease(session.boot)
+        if (init := elf.symbol("hil_module_init")) is not None:
+            Kernel(self, Function(init.name, init.address, init.size, _INIT))()

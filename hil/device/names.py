@@ -1,0 +1,107 @@
+"""C names and types given to the device itself: they refer to the current image and its modules."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import replace
+
+from hil.abi.signature import check_signature, parse_type, pointer_to
+from hil.device.kernel import Kernel
+from hil.device.module import Module
+from hil.device.pointer import Pointer
+from hil.device.session import Binding, Scope, Session
+from hil.errors import ArgumentError, BuildError, SymbolError
+from hil.symbols.table import Constant, Function, Overloads, Variable
+from hil.symbols.types import VOID, ArrayType, CType, FunctionType
+
+__tracebackhide__ = True
+
+
+def binding_for(session: Session, name: str) -> Binding:
+    binding = session.current()
+    if binding is None:
+        raise SymbolError(f"{name} cannot be looked up, since nothing is loaded; call device.load first")
+    return binding
+
+
+def find(session: Session, name: str) -> tuple[Scope, Function | Overloads | Variable | Constant]:
+    binding = binding_for(session, name)
+    try:
+        return binding, binding.table.lookup(name)
+    except SymbolError:
+        for module in binding.modules:
+            with contextlib.suppress(SymbolError):
+                return module, module.table.lookup(name)
+        raise
+
+
+def c_type(session: Session, text: str) -> CType:
+    binding, target = session.current(), session.core.backend.target
+    scopes = [binding, *binding.modules] if binding else []
+
+    def named_type(name: str) -> CType | None:
+        return next(filter(None, (scope.table.named_type(name) for scope in scopes)), None)
+
+    if not isinstance(text, str):
+        raise ArgumentError(f"a C type is given as text, such as 'struct fir' or 'uint32_t', not {text!r}")
+    return parse_type(text, "arm" if target.is_cortex_m else target.architecture, named_type)
+
+
+def address_of(session: Session, name: str) -> Pointer:
+    scope, found = find(session, name)
+    if isinstance(found, Constant | Overloads):
+        kind = "a constant, which has" if isinstance(found, Constant) else "overloaded, and so has"
+        raise SymbolError(f"{name} is {kind} no address of its own")
+    target = found.type.element if isinstance(found.type, ArrayType) else found.type or VOID
+    return Pointer(found.address, pointer_to(target, session.core.backend.target.word_size), session, scope)
+
+
+def kernel(session: Session, name: str, signature: str | None) -> Kernel:
+    stated = None if signature is None else c_type(session, signature)
+    if stated is not None and not isinstance(stated, FunctionType):
+        raise ArgumentError(f"{signature!r} is not a function's signature, such as 'float(float)'")
+    try:
+        scope, found = find(session, name)
+    except SymbolError as error:
+        scope, found = _from_library(session, name, stated, error)
+    if isinstance(found, Overloads) and stated is not None:
+        found = next((function for function in found.functions if _agrees(function, stated)), found)
+    if isinstance(found, Overloads):
+        choices = "; ".join(str(function.type) for function in found.functions)
+        raise SymbolError(f"{name} is overloaded; state one of its signatures: {choices}")
+    if not isinstance(found, Function):
+        raise SymbolError(f"{name} is not a function")
+    if stated is None:
+        return Kernel(scope, found)
+    if found.type is not None:
+        check_signature(name, stated, found.type)
+        if not stated.variadic:
+            return Kernel(scope, found)  # it has the parameters' names and qualifiers too
+    return Kernel(scope, replace(found, type=stated))
+
+
+def _agrees(function: Function, stated: FunctionType) -> bool:
+    try:
+        check_signature(function.name, stated, function.type or stated)
+    except (SymbolError, ArgumentError):
+        return False
+    return True
+
+
+def _from_library(
+    session: Session, name: str, stated: FunctionType | None, error: SymbolError
+) -> tuple[Scope, Function | Overloads | Variable | Constant]:
+    """A source build holds only the library functions that it calls; any other is linked in on request."""
+    binding = binding_for(session, name)
+    if (
+        stated is None
+        or binding.firmware.options is None
+        or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
+    ):
+        raise error
+    try:
+        module = Module.of(binding, [], replace(binding.firmware.options, mocks=()), [name])
+    except BuildError:
+        raise error from None
+    return module, module.table.lookup(name)

@@ -1,0 +1,67 @@
+"""Channel 0 of SEGGER's Real Time Transfer: ring buffers in the firmware's RAM."""
+
+from __future__ import annotations
+
+import struct
+
+from hil.backends.base import DebugDevice, LowLevelDevice
+
+_SIGNATURE = b"SEGGER RTT\0"
+_HEADER = struct.Struct("<16sII")  # signature, up channels, down channels
+_RING = struct.Struct("<4xIIII4x")  # buffer, size, write offset, read offset
+_WRITE_OFFSET, _READ_OFFSET = 12, 16
+_MOST_CHANNELS = 256
+
+
+class Rtt:
+    def __init__(self, backend: LowLevelDevice, address: int) -> None:
+        self._backend = backend
+        self._address = address
+        self._up = address + _HEADER.size
+
+    def may_have_output(self) -> bool:
+        """While the core runs; true where that cannot be told without a halt."""
+        ring = self._backend.peek(self._up, _RING.size) if isinstance(self._backend, DebugDevice) else None
+        if ring is None:
+            return True
+        _, _, written, read = _RING.unpack(ring)
+        return bool(written != read)
+
+    def forget(self) -> None:
+        """RAM outlasts a reset, and the previous boot's ring is not this one's output."""
+        self._backend.write(self._address, bytes(4))
+
+    def read(self) -> bytes:
+        ring = self._ring(down=False)
+        if ring is None:
+            return b""
+        at, buffer, size, written, read = ring
+        if written == read:
+            return b""
+        data = self._backend.read(buffer + read, (written if written > read else size) - read)
+        if 0 < written < read:
+            data += self._backend.read(buffer, written)
+        self._backend.write(at + _READ_OFFSET, written.to_bytes(4, "little"))
+        return data
+
+    def write(self, data: bytes) -> int | None:
+        """How many bytes fitted; None if the firmware has no input channel."""
+        ring = self._ring(down=True)
+        if ring is None:
+            return None
+        at, buffer, size, written, read = ring
+        count = min(len(data), (read - written - 1) % size, size - written)
+        if count:
+            self._backend.write(buffer + written, data[:count])
+            self._backend.write(at + _WRITE_OFFSET, ((written + count) % size).to_bytes(4, "little"))
+        return count
+
+    def _ring(self, *, down: bool) -> tuple[int, int, int, int, int] | None:
+        signature, ups, downs = _HEADER.unpack(self._backend.read(self._address, _HEADER.size))
+        if not signature.startswith(_SIGNATURE) or not 0 < ups <= _MOST_CHANNELS or (down and not downs):
+            return None
+        at = self._up + (ups * _RING.size if down else 0)
+        buffer, size, written, read = _RING.unpack(self._backend.read(at, _RING.size))
+        if max(written, read) >= size or self._backend.target.region_of(buffer, size) is None:
+            return None
+        return at, buffer, size, written, read

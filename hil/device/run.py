@@ -1,0 +1,161 @@
+"""A call that can be stopped on its way."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from hil.device import wire
+from hil.device.buffer import Buffer, untyped
+from hil.device.call import Call
+from hil.device.kernel import Kernel
+from hil.device.lifetime import Lease
+from hil.device.stops import Condition, Destination, Stop, Where, accept, run_to, step_line
+from hil.device.views import Object, Place
+from hil.errors import ArgumentError, BreakpointNotReached, Unsupported
+from hil.symbols.types import PointerType, StructType
+
+__tracebackhide__ = True
+
+
+class Run:
+    """A call under way, from `kernel.start`. Other calls can be made while it is stopped.
+
+    `args` has the arguments, with arrays as live views of device memory. Leaving the `with` block before
+    `finish` abandons the call, and copies nothing back.
+    """
+
+    def __init__(self, kernel: Kernel, args: Sequence[object], call: Call) -> None:
+        session = self._session = kernel._session
+        self._kernel = kernel
+        self._call = call
+        self._open = Lease(session.boot)
+        self._depth = len(session.core.levels) - session.core.is_idle
+        self._at_entry = True
+        self._returned = False
+        self._results: list[object] = []
+        self.args = tuple(map(self._view, kernel._callee.labels, kernel._callee.plan.slots, args))
+        core = session.core
+        with self._guarded():
+            flow = core.flow
+            self._refuse_timing()
+            entry = kernel.address & ~core.backend.target.is_cortex_m
+            core.prepare(stay=False)
+            call.request.send(wire.Op.CALL, call.body, stay=False)
+            with core.breakpoints.at([entry]):
+                core.launch(call.request.address)
+                flow.follow([entry], time.monotonic() + core.timeout_s)
+
+    def until(self, where: Where, *, when: Condition | None = None) -> Stop:
+        """Run to "file.c:21", a function, an address or `hil.written(name)`, and while `when(stop)` is false.
+
+        Raises `BreakpointNotReached` if the call returns first; `finish` then still gives its result.
+        """
+        self._open.check()
+        goal = Destination.of(self._session, where)
+        stop, at_entry = None, self._at_entry
+        if not self._returned:
+            with self._going() as deadline:
+                if at_entry and self._session.core.flow.debug.read_registers(["pc"])["pc"] in goal.addresses:
+                    stop = accept(self._session, when)
+                    self._session.core.unpark()
+                stop = stop or run_to(self._session, goal, when, deadline, self._parked)
+        return self._arrived(stop, f"reached {where}" + (" with the condition true" if when else ""))
+
+    def step(self) -> Stop:
+        """Run to the next line, into a called function if its source file is at hand."""
+        self._open.check()
+        stop = None
+        if not self._returned:
+            with self._going() as deadline:
+                stop = step_line(self._session, deadline, self._parked)
+        return self._arrived(stop, "came to another line")
+
+    def finish(self) -> Any:
+        """Let the call return, copy its arrays back, and give its result."""
+        if self._results:
+            return self._results[0]
+        self._open.check()
+        session, request = self._session, self._call.request
+        if not self._returned:
+            with self._going() as deadline:
+                run_to(session, Destination(), None, deadline, self._parked)
+            self._note_return()
+        try:
+            reply = session.read(request.address, wire.HEADER.size + self._kernel._callee.plan.result_bytes)
+            request.judge(reply)
+            self._results.append(self._call.result(reply[wire.HEADER.size :]))
+        finally:
+            self._close()
+        return self._results[0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._open.alive and not self._returned:
+            self._session.abandon(self._depth)
+        self._close()
+
+    @property
+    def _parked(self) -> int:
+        return int(self._session.core.workspace.parked)
+
+    def _view(self, what: str, slot: Any, value: object) -> object:
+        piece = self._call.request.arguments.by_label.get(what)
+        if piece is None or not isinstance(slot.type, PointerType):
+            return value
+        address, target = piece.resolve(), slot.type.target
+        if isinstance(target, StructType) and not piece.views:
+            return Object(Place(self._session, self._open, address, target, what))
+        array = piece.views[0][0]
+        dtype = array.dtype.newbyteorder("=") if isinstance(value, np.ndarray) else array.dtype
+        place = Place(self._session, self._open, address, untyped(array.shape, dtype), what)
+        return Buffer(place, array.shape, dtype)
+
+    def _refuse_timing(self) -> None:
+        if self._session.timing.active:
+            raise Unsupported(
+                "a call that stops at breakpoints cannot be held to a budget or counted by a clock"
+            )
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            public = self._session.recover(error, self._call.request.what(), self._depth)
+            self._close()
+            raise public from error.__cause__
+
+    @contextlib.contextmanager
+    def _going(self) -> Iterator[float]:
+        """An error that leaves the core stopped in this call, such as no free comparator, leaves it open."""
+        session, core = self._session, self._session.core
+        self._refuse_timing()
+        if len(core.levels) - core.is_idle != self._depth + 1:
+            raise ArgumentError(
+                f"{self._kernel.name}() cannot go on before the call that was started inside it ends"
+            )
+        self._at_entry = False
+        with session.running(self._call.request.what()) as deadline:
+            yield deadline
+
+    def _arrived(self, stop: Stop | None, goal: str) -> Stop:
+        if stop is None:
+            self._note_return()
+            raise BreakpointNotReached(f"{self._call.request.what()} returned before it {goal}")
+        return stop
+
+    def _note_return(self) -> None:
+        if not self._returned:
+            self._returned = True
+            self._session.core.levels[self._depth].busy = False
+
+    def _close(self) -> None:
+        self._open.end(f"the call of {self._kernel.name}() has ended, and its arguments with it")
+        self._call.request.close()

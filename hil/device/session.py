@@ -1,0 +1,367 @@
+"""One device's life: connecting, booting firmware, and getting back on its feet after a failure.
+
+Everything is lazy. A new test, a failure or a lost connection only ends the current boot; whatever uses the
+device next boots it again. So a failed test's device stays as it failed, for a debugger to look at.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Protocol, TypeVar
+
+from hil.backends.base import LowLevelDevice
+from hil.device import boot
+from hil.device.arena import DEFAULT_GUARD_BYTES, Arena, Block
+from hil.device.clock import Measurement, Timing
+from hil.device.core import DEFAULT_TIMEOUT_S, Core
+from hil.device.diagnosis import diagnose
+from hil.device.firmware import Firmware, bare
+from hil.device.flow import Derailed
+from hil.device.intercept import Interceptor
+from hil.device.lifetime import Lease
+from hil.device.memory import Memory
+from hil.device.output import Output
+from hil.errors import DeviceFault, DeviceLost, DeviceTimeout, HilError, StaleHandle, SymbolError
+from hil.symbols.elf import ElfFile
+from hil.symbols.table import SymbolTable
+from hil.target.model import Region
+
+__tracebackhide__ = True
+
+REBOOT_NOTE = "The device will be rebooted for its next use, which ends its buffers."
+
+
+_T = TypeVar("_T")
+
+
+class Scope(Protocol):
+    """What an Image stands for: a binding, or a module beside one."""
+
+    session: Session
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def table(self) -> SymbolTable: ...
+
+    @property
+    def firmware(self) -> Firmware: ...
+
+    def check(self) -> None:
+        """Have it on the device, or raise `StaleHandle`."""
+
+
+class Binding:
+    """One `load` of some firmware on a session: the lifetime of an Image."""
+
+    def __init__(self, session: Session, firmware: Firmware, *, flashes: bool = True) -> None:
+        self.session = session
+        self.firmware = firmware
+        self.flashes = flashes
+        self.used_in = -1
+        #: What modules hold, in every boot.
+        self.reserved: list[Region] = []
+        self.modules: list[Scope] = []
+
+    @property
+    def name(self) -> str:
+        return self.firmware.name
+
+    @property
+    def table(self) -> SymbolTable:
+        return self.firmware.tables[-1]
+
+    def check(self) -> None:
+        if self.session.live is not self:
+            self.session.activate(self)
+
+
+class Session:
+    def __init__(self, open_backend: Callable[[], LowLevelDevice]) -> None:
+        self.guard_bytes = DEFAULT_GUARD_BYTES
+        self.binding: Binding | None = None
+        #: The binding that is booted and has been used in this test.
+        self.live: Binding | None = None
+        #: The binding to boot if a test uses the device before any Image.
+        self.preferred: Callable[[], Binding | None] = lambda: None
+        self.interceptor = Interceptor(self)
+        self.timing = Timing()
+        self.measurements: list[tuple[str, int, Measurement]] = []
+        self.boot = Lease()
+        self.test = 0
+        self._open_backend = open_backend
+        self._arena: Arena | None = None
+        self._flashed: Firmware | None = None
+        self._connected = self._closed = self._runtime_flashed = False
+        self._connect(DEFAULT_TIMEOUT_S)
+        try:
+            self.output = Output(self.core)
+        except BaseException:
+            self.core.backend.close()
+            raise
+        self._firmware = self._bare = bare(self.core.backend)
+
+    @property
+    def tables(self) -> Sequence[SymbolTable]:
+        """The symbols of all that is loaded, the application's first."""
+        modules = self.binding.modules if self.binding else []
+        return [*reversed(self._firmware.tables), *(module.table for module in modules)]
+
+    @property
+    def firmware(self) -> Firmware:
+        return self._firmware
+
+    @property
+    def arena(self) -> Arena:
+        """Needs a booted device. The first use in a boot puts the runtime in place."""
+        return self._arena or self._install_runtime()
+
+    @property
+    def blocks(self) -> list[Block]:
+        return list(self._arena.blocks.values()) if self._arena else []
+
+    def search(self, find: Callable[[SymbolTable], _T]) -> _T:
+        """What the first table that knows a name says, or else the application's own error."""
+        errors = []
+        for table in self.tables:
+            try:
+                return find(table)
+            except SymbolError as error:
+                errors.append(error)
+        raise errors[0] if errors else SymbolError("there are no symbols to look in; call device.load first")
+
+    def ensure(self) -> None:
+        """Have the device booted, with whichever firmware is current."""
+        if not self.boot.alive:
+            self._start(self.preferred() or self.binding)
+
+    check = ensure  # as the lifetime of a raw pointer
+
+    def reboot(self) -> None:
+        binding = self.current()
+        self.end_boot("device.reset() has ended this; allocate it again")
+        self.output.forget()
+        self._start(binding)
+
+    def current(self) -> Binding | None:
+        """The binding that a name given to the device refers to."""
+        binding = self.binding
+        if binding is None or binding.used_in != self.test:
+            binding = self.preferred() or binding
+        return binding
+
+    def load(self, binding: Binding, *, attach: bool = False) -> None:
+        self.end_boot("a later `load` has replaced this; allocate it after loading")
+        self.output.forget()
+        self._start(binding, attach=attach)
+        self.activate(binding)
+
+    def activate(self, binding: Binding) -> None:
+        current = self.binding
+        if binding is not current and binding.used_in == self.test:
+            raise StaleHandle(
+                f"the image of {binding.firmware.name} has been replaced by a later `load`; load it again, "
+                "or load all the files in one call"
+            )
+        if binding is not current and self.boot.alive:
+            # Buffers that the test made before it touched any Image were meant for this one.
+            blocks = self.blocks if current is None or current.used_in != self.test else ()
+            contents = {block: self.read(block.address, block.size) for block in blocks}
+            self.end_boot(f"this was replaced when {binding.firmware.name} was loaded again")
+            self._start(binding)
+            if contents:
+                self.arena.carry_over(contents)
+        elif not self.boot.alive:
+            self._start(binding)
+        binding.used_in = self.test
+        self.live = binding
+
+    def begin_test(self, keep_state: bool) -> None:
+        self.test += 1
+        self.live = None
+        self.guard_bytes = DEFAULT_GUARD_BYTES
+        self.core.timeout_s = DEFAULT_TIMEOUT_S
+        self.measurements = []
+        self.timing.clocks.clear()
+        self.timing.update()
+        if not keep_state or any(level.busy for level in self.core.levels):
+            self.end_boot("this belonged to an earlier test or fixture; each test starts from a fresh boot")
+            self.output.forget(new_test=True)
+
+    def end_boot(self, why: str) -> None:
+        self.boot.end(why)
+        self.live = self._arena = None
+
+    def read(self, address: int, size: int) -> bytes:
+        with self.doing("reading memory"):
+            if self._arena is not None:
+                self._settle(address, size)
+            return self.memory.read(address, size)
+
+    def read_into(self, address: int, into: memoryview) -> None:
+        window = self.memory.window(address, len(into))
+        into[:] = self.read(address, len(into)) if window is None else window
+
+    def place_code(self, elf: ElfFile) -> None:
+        boot.place_code(self.core, elf)
+        if self.core.debug and self.core.debug.loads_objects:
+            self._flashed = None  # a reset would load the module again
+
+    def write(self, address: int, data: bytes) -> None:
+        with self.doing("writing memory"):
+            if self._arena is not None:
+                self._settle(address, len(data))
+            self.memory.write(address, data)
+
+    def doing(self, what: str) -> _Attempt:
+        """A context for anything that uses the backend, which turns what goes wrong into a public error."""
+        return _Attempt(self, what)
+
+    @contextlib.contextmanager
+    def running(self, what: str) -> Iterator[float]:
+        """A context in which the stopped code runs on. Yields the deadline."""
+        flow = self.core.flow
+        with self.doing(what):
+            flow.begin_operation()
+            if self._arena is not None:
+                self._arena.settle()
+            self.core.unpark()
+            self.core.pristine = False
+            yield time.monotonic() + self.core.timeout_s
+
+    def recover(self, error: BaseException, what: str, depth: int, *, clean: bool = True) -> BaseException:
+        """As `explain`, for an error out of a request that had `depth` levels outside it."""
+        public = self.explain(error, what)
+        if self.boot.alive:
+            self.abandon(depth, clean=clean)
+        return public
+
+    def abandon(self, depth: int, *, clean: bool = True) -> None:
+        """Drop the request at that depth, if one is under way. Unless it is `clean`, that takes a reboot."""
+        levels = self.core.levels
+        if depth < len(levels) and levels[depth].busy:
+            with self.doing("abandoning a call"):
+                if not clean or self.core.debug is None or not self.core.abandon(levels[depth]):
+                    self.fail()
+
+    def explain(self, error: BaseException, what: str) -> BaseException:
+        """Recover from `error`, as far as it calls for that, and give the exception for the user."""
+        if isinstance(error, Derailed):
+            self.fail()
+            try:
+                error = diagnose(self, error, what)
+            except DeviceLost as lost:
+                error = lost
+            self.core.forget()
+            error.args = (f"{error}\n{REBOOT_NOTE}",)
+        elif isinstance(error, DeviceFault | DeviceTimeout) and self.core.debug is None and self.boot.alive:
+            self.disconnect()  # there is no other way to reset it
+            error.args = (f"{what}: {error}\n{REBOOT_NOTE}",)
+        if isinstance(error, DeviceLost | KeyboardInterrupt) and self._connected:
+            self.disconnect()  # an interrupt may have come in the middle of a packet
+        return error
+
+    def close(self) -> None:
+        self._closed = True
+        if self._connected and self.boot.alive and self.core.debug and self._firmware.options is None:
+            # Leave somebody else's firmware able to run on.
+            with contextlib.suppress(HilError, Derailed):
+                self.core.unpark()
+                self.core.breakpoints.clear()
+                self.core.breakpoints.apply(self.core.debug)
+        self.end_boot("the device has been closed")
+        self.disconnect()
+        self.output.close()
+
+    def fail(self) -> None:
+        self.end_boot("the device was rebooted after a failure, which ended this; allocate it again")
+        self.core.resident = False
+
+    def _settle(self, address: int, size: int) -> None:
+        spent = self.arena.spent
+        if spent is not None and spent[0] < address + size and address < spent[0] + spent[1]:
+            self.arena.settle()
+
+    def _connect(self, timeout_s: float) -> None:
+        self.core = Core(self._open_backend())
+        self.core.timeout_s = timeout_s
+        self.memory = Memory(self.core)
+        self._connected = True
+        self._flashed = None
+
+    def disconnect(self) -> None:
+        self.fail()
+        self.core.forget()
+        if self._connected:
+            self._connected = False
+            self.output.detach()
+            with contextlib.suppress(HilError):
+                self.core.backend.close()
+
+    def _start(self, binding: Binding | None, *, attach: bool = False) -> None:
+        if self._closed:
+            raise StaleHandle("the device has been closed; connect again")
+        if not self._connected:
+            self._connect(self.core.timeout_s)
+            self.output.attach(self.core)
+        firmware = binding.firmware if binding else self._bare
+        core, flashed = self.core, self._flashed
+        self.binding, self._firmware, self._flashed = binding, firmware, None
+        self.memory.has_runtime = False
+        with self.doing(f"booting {firmware.name} to {firmware.ready or 'main'}"):
+            if attach:
+                core.unpark()
+                boot.verify(core, firmware)
+            else:
+                boot.reset(
+                    core, firmware, flash=flashed is not firmware and (binding is None or binding.flashes)
+                )
+            self._flashed = firmware if flashed is firmware or not attach else None
+            self._runtime_flashed = self._runtime_flashed and flashed is firmware
+            self.output.restart(firmware, was_reset=not attach)
+            boot.watch(core, firmware)
+            self.boot = Lease()
+            try:
+                self.interceptor.on_boot()
+                if not attach:
+                    boot.run_to_ready(core, firmware)
+            except BaseException:
+                self.fail()
+                raise
+
+    def _install_runtime(self) -> Arena:
+        firmware, core = self._firmware, self.core
+        workspace = firmware.workspace
+        with self.doing("placing the runtime"):
+            # Somebody else's firmware is free to clear RAM as it boots.
+            if not self._runtime_flashed or (workspace.code_in_ram and firmware.options is None):
+                boot.place_code(core, workspace.runtime)
+                self._runtime_flashed = True
+            uses_fpu = any(elf.uses_fpu for elf in firmware.elves)
+            core.install(workspace, uses_fpu=uses_fpu, may_spin=firmware.options is not None)
+        regions = core.backend.target.memory
+        arena = self._arena = Arena(self.memory, workspace, self.boot, regions, firmware.find_free)
+        for region in self.binding.reserved if self.binding else ():
+            arena.heap.claim(region.origin, region.size)
+        self.memory.has_runtime = True
+        self.memory.plain = firmware.variables
+        return arena
+
+
+class _Attempt:
+    __slots__ = ("_session", "_what")
+
+    def __init__(self, session: Session, what: str) -> None:
+        self._session = session
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is not None and (public := self._session.explain(error, self._what)) is not error:
+            raise public from None

@@ -1,0 +1,126 @@
+"""Python data that lives on the device for one request."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import numpy as np
+
+from hil.errors import ArgumentError
+
+Array = np.ndarray[Any, Any]
+
+
+class Access(enum.Enum):
+    WRITABLE = enum.auto()  # copied back
+    CONST = enum.auto()  # C promised not to write
+    FROZEN = enum.auto()  # C may write, but Python has nowhere to take it
+
+
+class Staged:
+    """One piece of device memory. Several arguments share one if they share memory in Python."""
+
+    __slots__ = (
+        "access",
+        "address",
+        "data",
+        "itemsize",
+        "merged_into",
+        "pattern",
+        "size",
+        "skew",
+        "views",
+        "what",
+    )
+
+    def __init__(self, what: str, data: Any, size: int, access: Access, itemsize: int = 1) -> None:
+        self.what = what
+        self.data = data  # contiguous, in the device's byte order
+        self.size = size
+        self.access = access
+        self.itemsize = itemsize
+        #: The arrays that it stands for: (array, byte offset, whether to copy back).
+        self.views: list[tuple[Array, int, bool]] = []
+        self.merged_into: tuple[Staged, int] | None = None
+        self.skew = 0  # its start modulo the alignment
+        self.address = 0
+        self.pattern = 0
+
+    def resolve(self) -> int:
+        if self.merged_into is None:
+            return self.address
+        return self.merged_into[0].resolve() + self.merged_into[1]
+
+    def copy_back(self, content: memoryview) -> None:
+        for array, offset, writable in self.views:
+            if writable:
+                array[...] = np.ndarray(array.shape, _device_dtype(array.dtype), content, offset)
+
+
+def stage_array(array: Array, what: str, access: Access, pieces: list[Staged]) -> Staged:
+    """Add `array` to `pieces`, sharing memory with those that it overlaps."""
+    data = array if array.flags.c_contiguous and array.dtype.isnative else _contiguous(array)
+    own = piece = Staged(what, data, array.nbytes, access, array.itemsize)
+    own.views.append((array, 0, access is Access.WRITABLE))
+    for other in pieces[:]:
+        for view, _, _ in other.views:
+            # Two different arrays that own their data cannot overlap, and that is the usual case.
+            if view is array or ((array.base is not None or view.base is not None) and _overlap(view, array)):
+                if (merged := _merge(other, piece)) is not None:
+                    pieces.remove(other)
+                    piece = merged
+                break
+    pieces.append(piece)
+    return own
+
+
+def _device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _contiguous(array: Array) -> Array:
+    return np.ascontiguousarray(array, _device_dtype(array.dtype))
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=100_000))  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _start(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _merge(first: Staged, second: Staged) -> Staged | None:
+    """One piece for two that overlap; None if neither can be written, so that copies do as well."""
+    arrays = [(view, writable) for piece in (first, second) for view, _, writable in piece.views]
+    accesses = {first.access, second.access}
+    what = f"{first.what} (which shares memory with {second.what.rpartition(': ')[2]})"
+    if accesses == {Access.WRITABLE, Access.FROZEN}:
+        raise ArgumentError(f"{what}: one view is read-only and both may be written; pass a copy of one")
+    access = next(kind for kind in (Access.WRITABLE, Access.FROZEN, Access.CONST) if kind in accesses)
+    layouts = {(_start(view), view.shape, view.strides, view.dtype) for view, _ in arrays}
+    if len(layouts) == 1:
+        merged = Staged(what, first.data, first.size, access, first.itemsize)
+        low = _start(arrays[0][0])
+    elif all(view.flags.c_contiguous and view.dtype.isnative for view, _ in arrays):
+        low = min(_start(view) for view, _ in arrays)
+        data = bytearray(max(_start(view) + view.nbytes for view, _ in arrays) - low)
+        for view, _ in arrays:
+            data[_start(view) - low : _start(view) - low + view.nbytes] = view.tobytes()
+        merged = Staged(what, data, len(data), access, first.itemsize)
+        merged.skew = low % 8
+    elif access is Access.WRITABLE:
+        raise ArgumentError(
+            f"{what}: overlapping views with gaps or another order cannot be one piece of device memory; "
+            "pass contiguous views, or a copy of one"
+        )
+    else:
+        return None
+    merged.views = [(view, _start(view) - low, writable) for view, writable in arrays]
+    for piece in (first, second):
+        piece.merged_into = merged, min(_start(view) for view, _, _ in piece.views) - low
+    return merged

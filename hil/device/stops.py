@@ -1,0 +1,223 @@
+"""Running to a place in the code, and what can be seen there."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from hil.abi import values
+from hil.backends.base import Halt, Reason
+from hil.device.diagnosis import all_registers, backtrace
+from hil.device.flow import Derailed, Why
+from hil.device.kernel import Kernel
+from hil.device.lifetime import Lease
+from hil.device.pointer import Pointer
+from hil.device.session import Session
+from hil.errors import ArgumentError, HilError, SymbolError
+from hil.symbols.table import Location, Variable
+
+if TYPE_CHECKING:
+    from hil.symbols.unwind import Frame
+
+__tracebackhide__ = True
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class _Written:
+    name: str
+
+    def __str__(self) -> str:
+        return f"a write to {self.name}"
+
+
+def written(name: str) -> _Written:
+    """A watchpoint for `until`: it stops just after any write to the global variable `name`."""
+    return _Written(name)
+
+
+Where = str | int | Kernel | _Written
+Condition = Callable[["Stop"], object]
+
+
+class _Unavailable:
+    """Stands for a local whose value is gone. Any use raises, so that no comparison can pass by it."""
+
+    def __init__(self, name: str, why: str) -> None:
+        self._name = name
+        self._why = why
+
+    def __repr__(self) -> str:
+        return f"<{self._why}>"
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise SymbolError(f"{self._name} is {self._why} here; load with cflags=['-O0'] or ['-Og'] to see it")
+
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _refuse
+    __int__ = __float__ = __index__ = __getitem__ = __array__ = _refuse
+    __hash__ = None  # type: ignore[assignment]
+
+
+class Stop:
+    """Where the core stopped: `function`, `file`, `line`, `registers`, `backtrace` and `locals`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._present = Lease(session.boot)
+        self.registers: Mapping[str, int] = all_registers(session.core.flow.debug)
+        location = locate(session, self.registers["pc"])
+        self.function, self.file, self.line = location.function, location.file, location.line
+
+    @functools.cached_property
+    def backtrace(self) -> Sequence[Frame]:
+        """Frames, innermost first, each with `function`, `file` and `line`."""
+        self._present.check()
+        with self._session.doing("reading the stack"):
+            self._session.core.quiesce()
+            return tuple(backtrace(self._session, self.registers))
+
+    @functools.cached_property
+    def locals(self) -> Mapping[str, Any]:
+        """Copies of the parameters and local variables."""
+        from hil.symbols.scopes import frame_locals
+
+        session, frames = self._session, self.backtrace
+        self._present.check()
+        if not frames:
+            return {}
+        with session.doing("reading locals"):
+            session.core.unpark()  # the floating-point registers must be the stopped code's
+            debug = session.core.flow.debug
+            found = frame_locals(
+                frames[0], session.memory.read, lambda name: debug.read_registers([name])[name]
+            )
+        return {name: self._value(name, local.type, local.data) for name, local in found.items()}
+
+    def __repr__(self) -> str:
+        place = f" at {Path(self.file).name}:{self.line}" if self.file else ""
+        return f"<Stop in {self.function or hex(self.registers['pc'])}{place}>"
+
+    def _value(self, name: str, ctype: Any, data: bytes | None) -> object:
+        if data is None:
+            return _Unavailable(name, "optimised out")
+        session = self._session
+        try:
+            return values.unpack(ctype, data, lambda at, pointer: Pointer(at, pointer, session, session.boot))
+        except HilError:
+            return _Unavailable(name, f"of type {ctype}, which Python cannot show")
+
+    def _keep(self) -> Stop:
+        """Read everything now, so that it can still be looked at when the core has moved on."""
+        with contextlib.suppress(SymbolError):
+            self.locals  # noqa: B018
+        self._pass()
+        return self
+
+    def _pass(self) -> None:
+        self._present.end("the core has moved on from this stop; read its locals inside the `when` function")
+
+
+def locate(session: Session, pc: int) -> Location:
+    locations = (table.locate(pc) for table in session.tables)
+    return next((found for found in locations if found.function), Location(None, None, None))
+
+
+@dataclass(frozen=True)
+class Destination:
+    addresses: Sequence[int] = ()
+    watches: Sequence[tuple[int, int]] = ()
+
+    @classmethod
+    def of(cls, session: Session, where: Where) -> Destination:
+        thumb_bit = session.core.backend.target.is_cortex_m
+        if isinstance(where, Kernel):
+            where._scope.check()
+            try:
+                inside = range(where.address & ~thumb_bit, where.address + where._function.size)
+                addresses = where._scope.table.breakpoints(where.name)
+                return cls(addresses if any(address in inside for address in addresses) else [inside.start])
+            except SymbolError:
+                return cls([where.address & ~thumb_bit])
+        if isinstance(where, numbers.Integral):
+            if not 0 <= int(where) < 1 << 8 * session.core.backend.target.word_size:
+                raise ArgumentError(f"{where} is not an address")
+            return cls([int(where) & ~thumb_bit])
+        if isinstance(where, str):
+            return cls(session.search(lambda table: table.breakpoints(where)))
+        if not isinstance(where, _Written):
+            raise ArgumentError(
+                f"cannot stop at {where!r}; give 'file.c:21', a function, an address or hil.written"
+            )
+        variable = session.search(lambda table: table.lookup(where.name))
+        if not isinstance(variable, Variable):
+            raise SymbolError(f"{where.name} is not a variable, so it cannot be watched")
+        return cls(watches=[(variable.address, variable.size)])
+
+    def is_reached(self, halt: Halt) -> bool:
+        return halt.pc in self.addresses or (halt.reason is Reason.WATCHPOINT and bool(self.watches))
+
+
+def run_to(
+    session: Session, goal: Destination, when: Condition | None, deadline: float, ends: int = -1
+) -> Stop | None:
+    """Run the stopped core on to `goal`. None if it comes to the address `ends` first."""
+    core, boot = session.core, session.boot
+    flow = core.flow
+    while True:
+        with core.breakpoints.at(goal.addresses, goal.watches):
+            core.breakpoints.apply(flow.debug)
+            flow.depart()
+            halt = flow.follow({*goal.addresses, ends}, deadline)
+        assert halt is not None
+        if halt.pc == ends:
+            return None
+        if not goal.is_reached(halt):
+            raise Derailed(Why.HALTED)
+        if stop := accept(session, when):
+            return stop
+        boot.check()
+        flow.check_time(deadline)
+        core.unpark()
+
+
+def accept(session: Session, when: Condition | None) -> Stop | None:
+    """The current stop, if it meets the condition."""
+    stop = Stop(session)
+    if when is not None:
+        with session.core.flow.aside():
+            if not when(stop):
+                stop._pass()
+                return None
+    return stop._keep()
+
+
+def step_line(session: Session, deadline: float, ends: int) -> Stop | None:
+    """Run to the start of another line: into functions whose source is at hand, and over all others."""
+    flow = session.core.flow
+    pc = flow.debug.read_registers(["pc"])["pc"]
+    origin = locate(session, pc)
+    while True:
+        flow.check_time(deadline)
+        halt = flow.step(pc)
+        if halt.reason not in (Reason.REQUEST, Reason.BREAKPOINT):
+            raise Derailed(Why.HALTED)
+        pc = halt.pc
+        if not _has_source(locate(session, pc).file):
+            frames = backtrace(session, all_registers(flow.debug))
+            callers = [frame.pc for frame in frames if frame.pc != pc and _has_source(frame.file)]
+            stop = run_to(session, Destination(callers[:1]), None, deadline, ends)
+            if stop is None:
+                return None
+            pc = stop.registers["pc"]
+        if locate(session, pc) != origin and any(table.statement_at(pc) for table in session.tables):
+            return Stop(session)._keep()
+
+
+def _has_source(file: str | None) -> bool:
+    return file is not None and Path(file).is_file() and not Path(file).is_relative_to(_PACKAGE)

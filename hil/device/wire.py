@@ -1,0 +1,66 @@
+"""The layouts and codes of `runtime/runtime.h`. Every supported CPU is little-endian."""
+
+from __future__ import annotations
+
+import enum
+import struct
+
+
+class Op(enum.IntEnum):
+    NOTHING = 0
+    LEAVE = 1
+    COPY = 2
+    FILL = 3
+    CALL = 4
+    MAP = 5
+    LAUNCH = 6
+    PROGRAM = 7
+
+
+# Flags
+STAY = 1
+GUARDED = 2
+
+# Statuses
+BAD_MEMORY = 1
+BAD_STACK = 2
+BAD_REGISTERS = 3
+OVER_BUDGET = 4
+DONE = 0x600DD09E
+
+POISON = 0x7F
+CANARY = bytes([0xC0]) * 64
+CALLBACKS = 32
+ALIGN = 16
+
+#: op, flags, argument count, arguments, buffers, poison, poison size, meter; the reply's words are zero
+HEADER = struct.Struct("<8xBBHIIIII")
+STATUS = struct.Struct("<II")
+GUARD = struct.Struct("<IIHBBI")
+COPY = struct.Struct("<QQI")
+FILL = struct.Struct("<III")
+#: By word size: function, stack bytes, uses FP
+CALLEE = {4: struct.Struct("<III"), 8: struct.Struct("<QII")}
+#: By machine: what a call's body must have room for
+RESULT_BYTES = {"arm": 40, "x86_64": 32, "aarch64": 48}
+
+# Word indices into the mailbox
+MAILBOX_STACK_TOP = 1
+MAILBOX_REQUEST = 3
+
+#: By machine: the register behind each bit of BAD_REGISTERS' detail
+CALLEE_SAVED = {
+    "arm": dict(enumerate([*(f"r{n}" for n in range(4, 12)), "sp"])) | {n: f"s{n}" for n in range(16, 32)},
+    "x86_64": dict(enumerate(["rbx", "rbp", "r12", "r13", "r14", "r15", "rsp"])),
+    "aarch64": dict(enumerate([*(f"x{n}" for n in range(19, 30)), "sp"]))
+    | {n + 8: f"d{n}" for n in range(8, 16)},
+}
+
+
+def control(op: Op, flags: int = 0) -> bytes:
+    """The header of a request that runs none of the user's code."""
+    return HEADER.pack(op, flags, 0, 0, 0, 0, 0, 0)
+
+
+def round_up(value: int, align: int = ALIGN) -> int:
+    return -(-value // align) * align
