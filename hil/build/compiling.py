@@ -24,7 +24,7 @@ LANGUAGES = {
 # takes its address, which does. The pragma must be closed in the same translation unit, hence a wrapper.
 _CLANG_WRAPPER = """\
 #pragma clang diagnostic ignored "-Wpragma-clang-attribute"
-#pragma clang attribute hil.push(__attribute__((annotate("hil"))), apply_to = any(function, variable(is_global)))
+#pragma clang attribute hil.push(__attribute__((annotate(""))), apply_to = any(function, variable(is_global)))
 #include "{source}"
 #pragma clang attribute hil.pop
 """
@@ -121,7 +121,7 @@ def _embedded_files(source: Path, folders: Sequence[str]) -> Iterator[str]:
 
 def _shadowing_folders(source: Path, files: Iterable[str], searched: Sequence[str]) -> set[str]:
     """Where a new header could take the place of one that was included."""
-    roots = {os.path.normpath(folder) for folder in (source.parent, *searched)}
+    roots = {os.path.normpath(folder) for folder in (str(source.parent), *searched)}
     parents = {os.path.dirname(os.path.normpath(file)) for file in files}
     below = {
         parent[len(root) + 1 :] for parent in parents for root in roots if parent.startswith(root + os.sep)

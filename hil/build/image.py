@@ -1,4 +1,4 @@
-"""The builds that the rest of hil asks for. Each gives the path of a cached ELF file, named after its content."""
+"""The builds that hil asks for. Each gives the path of a cached ELF file, named after its content."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hil.build import linking, scripts
+from hil.build.chips import chip_objects
 from hil.build.compiling import RUNTIME, Unit, assemble, compile_all
 from hil.build.placement import Placement
 from hil.build.prepared import find_prepared
@@ -48,6 +49,7 @@ def build_image(target: Target, files: Sequence[Path], options: Options, placeme
             glue = ["start_linux.S", "stdio_linux.c", "traps.S"]
             flags = [*fixed_address_flags(job, placement.code), "-Wl,--entry=hil_start"]
         after = _compile_glue(job, target, sources, placement, glue)
+        after += chip_objects(job, target, sources, placement)
         return linking.build(job, sources, linking.Frame(flags, after=after, check=_fit(sources, placement)))
 
     name = sources.files[0].stem if sources.files else "image"
@@ -141,7 +143,7 @@ def _compile_glue(
     job: Job, target: Target, sources: Sources, placement: Placement, names: list[str]
 ) -> list[Path]:
     # Each file gets only the settings that it reads, so that builds share as many objects as they can.
-    settings = {
+    settings: dict[str, dict[str, int]] = {
         "start_cortex_m.S": {"INTERRUPTS": _INTERRUPTS.get(target.architecture, _USUAL_INTERRUPTS)},
         "system_cortex_m.c": {
             "SET_VTOR": not placement.vectors_at_origin and target.cpu != "cortex-m0",

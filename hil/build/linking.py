@@ -16,6 +16,7 @@ from hil.build.toolchain import Symbol, list_symbols, run
 from hil.errors import BuildError
 
 _CXX_PREFIXES = ("_Z", "__cxa_", "__gxx_")
+_UNDEFINED = re.compile(r"undefined reference to `(?:__real_)?([^'(]+)")
 
 
 @dataclass
@@ -33,8 +34,8 @@ class Frame:
 def build(job: Job, sources: Sources, frame: Frame) -> Path:
     """Keeps all that can be kept.
 
-    Unused inline functions and archive members are a bonus. They may need a symbol that nothing defines, or more
-    room than there is, in code that builds well elsewhere; then they are left out.
+    Unused inline functions and archive members are a bonus. They may need a symbol that nothing defines, or
+    more room than there is, in code that builds well elsewhere; then they are left out.
     """
     inline = [True, False] if any(LANGUAGES.get(file.suffix) == "c" for file in sources.files) else [False]
     archives = [file.suffix in ARCHIVE_SUFFIXES for file in sources.files]
@@ -98,29 +99,32 @@ class _Link:
         self._objects.update(zip(files, compile_all(self._job, self._sources.toolchain, units), strict=True))
 
     def _prepare_mocks(self) -> tuple[list[str], list[str]]:
-        """Recompile the files that define a mock. Gives the mocks that nothing defines, and a shared library's."""
+        """Recompile the files that define a mock. Gives the undefined mocks, and a shared library's."""
         mocks = self._sources.mocks
+        compiled = [file for file in self._objects if file.suffix in LANGUAGES]
+        if any(
+            flag.startswith("-flto") for flag in self._sources.cflags
+        ):  # it hides symbols, and joins files
+            self._compile(compiled, opaque=True)
         tables = {file: list_symbols(self._driver, made) for file, made in self._objects.items()}
-        has_lto = any(flag.startswith("-flto") for flag in self._sources.cflags)  # it hides statics
-        definers = [
-            file
-            for file, table in tables.items()
-            if file.suffix in LANGUAGES and (has_lto or any(s.defined for s in _matching(mocks, table)))
-        ]
+        definers = [file for file in compiled if any(s.defined for s in _matching(mocks, tables[file]))]
         self._compile(definers, opaque=True)
-        wanted = [symbol for table in tables.values() for symbol in _matching(mocks, table)]
+        own = [symbol for table in tables.values() for symbol in table]
+        wanted = _matching(mocks, own)
         outside = sorted({symbol.name for symbol in wanted} - {s.name for s in wanted if s.defined})
+        # A trial link tells what the libraries define, and what they lack themselves.
         required = [f"-Wl,--undefined={name}" for name in outside]
-        self._link([*required, "-Wl,--unresolved-symbols=ignore-all", "-Wl,--noinhibit-exec"])
+        warnings = self._link([*required, "-Wl,--warn-unresolved-symbols,--no-demangle,--noinhibit-exec"])
         linked = list_symbols(self._driver, self._output)
+        linked += [Symbol(name, "U", 0, False) for name in _UNDEFINED.findall(warnings)]
         for mock in mocks:
-            _check_mock(mock, [*wanted, *linked], self._sources.name)
+            _check_mock(mock, [*own, *linked], self._sources.name)
         defined = {symbol.name for symbol in linked if symbol.defined}
         missing = sorted({symbol.name for symbol in _matching(mocks, linked)}.union(outside) - defined)
         shared = [symbol.name for symbol in linked if symbol.name in missing and symbol.versioned]
         return [name for name in missing if name not in shared], shared
 
-    def _link(self, extra: Sequence[str | Path]) -> None:
+    def _link(self, extra: Sequence[str | Path]) -> str:
         sources, frame, job = self._sources, self._frame, self._job
         objects: list[str | Path] = list(self._objects.values())
         if self._all_members:
@@ -133,7 +137,7 @@ class _Link:
             *(*frame.before, "-Wl,--start-group", *objects, *extra, *sources.link_flags, *frame.after),
             *(*libraries, "-lm", "-Wl,--end-group"),
         ]
-        run(command, f"linking {sources.name}", sources.cwd or str(job.folder))
+        messages = run(command, f"linking {sources.name}", sources.cwd or str(job.folder))
         cwd = sources.cwd or ""
         named = re.findall(r"^(.+):$", os.fsdecode(rule.read_bytes()), re.MULTILINE)
         files = {os.path.join(cwd, name) for name in named}
@@ -142,6 +146,7 @@ class _Link:
         )
         job.read(os.path.join(cwd, folder) for folder in flag_values(sources.link_flags, "-L"))
         job.read([*self._prebuilt, *files_named_in(sources.link_flags, sources.cwd)])
+        return messages
 
     def _needs_cxx(self) -> bool:
         return any(LANGUAGES.get(file.suffix) == "c++" for file in self._sources.files) or any(
@@ -172,7 +177,7 @@ def _check_mock(mock: str, symbols: Sequence[Symbol], name: str) -> None:
 
 
 def _with_advice(error: BuildError) -> BuildError:
-    found = re.findall(r"undefined reference to `(?:__real_)?([^'(]+)", str(error))
+    found = _UNDEFINED.findall(str(error))
     if not found:
         return error
     return BuildError(

@@ -24,7 +24,7 @@ _FORMAT = 1
 
 
 def prepare(target: Target, places: Iterable[tuple[Region, Region]], folder: Path) -> list[Path]:
-    """Put a runtime for each (code, data) place into `folder`, which HIL_PREPARED then names on the runner."""
+    """Put a runtime for each (code, data) place into `folder`, which HIL_PREPARED names on the runner."""
     files = []
     for code, data in places:
         built = link_runtime(target, code, data)
@@ -50,8 +50,8 @@ def find_prepared(target: Target, code: Region, data: Region) -> Path | None:
         find_toolchain(target)
     except BuildError as error:
         raise BuildError(
-            f"{folder} (HIL_PREPARED) has no {file.name}; prepare the folder again, with the same version of hil, "
-            f"target file and firmware as here. It cannot be built here either: {error}"
+            f"{folder} (HIL_PREPARED) has no {file.name}; prepare the folder again, with the same version "
+            f"of hil, target file and firmware as here. It cannot be built here either: {error}"
         ) from None
     return None
 

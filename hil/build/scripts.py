@@ -35,7 +35,7 @@ _CODE = """
     }}
 """
 
-# There is one thread, so its variables live in place. The ABI puts 8 bytes between them and the thread pointer.
+# There is one thread, so its variables live in place. By the ABI, the thread pointer is 8 bytes before them.
 _THREAD_DATA = """
     .tdata : ALIGN(4) { *(.tdata .tdata.* .tbss .tbss.* .tcommon) LONG(0) }
     hil_thread_pointer = ADDR(.tdata) - MAX(8, ALIGNOF(.tdata));
@@ -52,23 +52,19 @@ _HEAP = """
     hil_data_end = __heap_end;
 """
 
-# Kinetis reads its security settings from 0x400; anything else there could lock the chip for good.
-_KINETIS_CONFIGURATION = ".flash_config 0x400 : { LONG(-1) LONG(-1) LONG(-1) LONG(0xFFFFFFFE) }"
-
 
 def image_script(target: Target, placement: Placement) -> str:
     code, data = placement.code, placement.data
     origin = max(data.origin, PAGE)
     if origin // PAGE == (code.end - 1) // PAGE:
         origin += -origin % PAGE
-    is_kinetis = code.origin == 0 and target.pyocd.chip.lower().startswith(("k", "mk"))
     return f"""
 ENTRY(hil_reset)
 hil_stack_top = {placement.stack_top:#x};
 SECTIONS {{
     .boot2 {code.origin:#x} : {{ KEEP(*(.hil_boot2)) }}
     .vectors {code.origin:#x} + SIZEOF(.boot2) : {{ KEEP(*(.hil_vectors)) }}
-    {_KINETIS_CONFIGURATION if is_kinetis else ""}
+    .flash_config MAX(., 0x400) : {{ KEEP(*(.hil_flash_config)) }}
     .hil_idle MAX(., {PAGE}) : {{ KEEP(*(.hil_idle)) }}
     {_CODE.format(address=f"ALIGN({PAGE})")}
     hil_data_load = ALIGN(ADDR(.init_array) + SIZEOF(.init_array), 8);

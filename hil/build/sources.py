@@ -14,9 +14,10 @@ from hil.target.model import Target
 
 ARCHIVE_SUFFIXES = (".a", ".lib")
 _PREBUILT_SUFFIXES = (".o", ".obj", *ARCHIVE_SUFFIXES)
+_CPU_FLAGS = ("-mcpu=", "-march=", "-mfpu=", "-mfloat-abi=")
 _SPECS = ("--specs=", "-specs=")
 #: These choose the instruction set, the ABI and the C library, so our start-up code needs them too.
-_ABI_FLAGS = ("-mcpu=", "-march=", "-mfpu=", "-mfloat-abi=", "-fshort-", "-fno-short-", "--sysroot=", *_SPECS)
+_ABI_FLAGS = (*_CPU_FLAGS, *_SPECS, "-fshort-", "-fno-short-", "--sysroot=")
 _LINK_FLAGS = ("-Wl,", "-l", "-L", "-u", "-Xlinker")
 
 # Without reordering, GCC emits every static as if its address had escaped. A function that identical code
@@ -73,7 +74,7 @@ class Sources:
     @property
     def abi_flags(self) -> list[str]:
         chosen = (flag for flag in (*self.cflags, *self.ldflags) if flag.startswith(_ABI_FLAGS))
-        return _without_repeated_specs([*self.cpu, *chosen])
+        return _without_repeats([*self.cpu, *chosen])
 
     @property
     def link_flags(self) -> list[str]:
@@ -84,7 +85,7 @@ class Sources:
                 for before, flag in zip(("", *flags), flags, strict=False)
                 if flag.startswith(_ABI_FLAGS + _LINK_FLAGS) or before in _LINK_FLAGS
             ]
-        return _without_repeated_specs([*self.cpu, *flags, *self.ldflags])
+        return _without_repeats([*self.cpu, *flags, *self.ldflags])
 
     def unit(self, source: Path, *, keep_inline: bool, opaque: bool = False) -> Unit:
         """`opaque` makes every call of the file's functions a real call, which a mock can answer."""
@@ -96,13 +97,13 @@ class Sources:
             ours += [f"-fno-builtin-{name}" for name in self.mocks if name.isidentifier()]
             last = self._opaque_flags() if opaque else []
         specs = [flag for flag in self.ldflags if flag.startswith(_SPECS)]  # they choose headers too
-        theirs = _without_repeated_specs([*self.cflags, *specs])
+        theirs = _without_repeats([*self.cflags, *specs])
         if compiler.is_clang:
             theirs = [flag for flag in theirs if not flag.startswith(_SPECS)]
             ours.append("-Qunused-arguments")
             if self.is_cortex_m:
                 ours += ["--target=arm-none-eabi", "-fshort-enums", "-nostdlibinc"]
-                last += self._library_headers(language) + ["-fno-lto"]  # GCC cannot link LLVM bitcode
+                last += [*self._library_headers(language), "-fno-lto"]  # GCC cannot link LLVM bitcode
         flags = (
             *ours,
             *self.preprocessor,
@@ -181,7 +182,17 @@ def _for_language(flags: Sequence[str], language: str) -> list[str]:
     return [flag for flag in flags if not flag.startswith("-std=") or ("++" in flag) == (language == "c++")]
 
 
-def _without_repeated_specs(flags: Sequence[str]) -> list[str]:
-    """GCC refuses to read a specs file twice."""
-    flags = [f"-{flag}" if flag.startswith("-specs=") else flag for flag in flags]
-    return [flag for at, flag in enumerate(flags) if not (flag.startswith(_SPECS) and flag in flags[:at])]
+def _without_repeats(flags: Sequence[str]) -> list[str]:
+    """GCC refuses to read a specs file twice, and picks the wrong libraries when given two float ABIs.
+
+    The assembler would mark even a soft-float object as using the FPU that it was told of.
+    """
+
+    def subject(at: int, flag: str) -> object:
+        if flag.startswith(_SPECS):
+            return flag.lstrip("-")
+        return flag.partition("=")[0] if flag.startswith(_CPU_FLAGS) else at
+
+    last = {subject(at, flag): at for at, flag in enumerate(flags)}
+    kept = [flags[at] for at in sorted(last.values())]
+    return [flag for flag in kept if not (flag.startswith("-mfpu=") and "-mfloat-abi=soft" in kept)]

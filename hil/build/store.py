@@ -6,7 +6,7 @@ all of those still match.
 
 - A product's file is named after its content, so another result always has another path.
 - Files appear by rename, so concurrent runs need no lock; at worst they make the same thing twice.
-- Nothing in the cache is trusted: an entry that does not parse, or a product with the wrong digest, is a miss.
+- Nothing is trusted: an entry that does not parse, or a product with the wrong digest, is a miss.
 - A file's *stamp* (inode, size, times) stands in for its digest only if the file was already older than a
   tick of the file system's clock when it was hashed. An edit within the same tick keeps the stamp.
 """
@@ -55,7 +55,7 @@ class Job:
 
     def read(self, paths: Iterable[str | Path]) -> None:
         """Note files that a tool has read, or folders in which a new header or library would matter."""
-        for path in map(os.fspath, paths):
+        for path in map(str, paths):
             state = _state_of(path)
             self._note(path, ("", _UNKNOWN) if self._edited_meanwhile(path) else state)
 
@@ -82,7 +82,7 @@ class Job:
 
 
 def produce(name: str, recipe: object, make: Callable[[Job], Path]) -> Product:
-    """The cached product of `recipe`, whose repr is its key; or the file that `make` leaves in the job's folder.
+    """The cached product of `recipe`, whose repr is its key; or the file that `make` leaves in its folder.
 
     `name` shows in the product's file name, and so in the linker's messages.
     """

@@ -1,7 +1,7 @@
 """Finding and running the compiler and its tools.
 
-On Cortex-M, GCC always links and builds our own code, since it knows where the C library is. Clang, if chosen,
-compiles the user's sources against that library's headers.
+On Cortex-M, GCC always links and builds our own code, since it knows where the C library is. Clang, if
+chosen, compiles the user's sources against that library's headers.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ def cpu_flags(target: Target, float_abi: str | None = None) -> list[str]:
 
 
 def run(command: Sequence[str | Path], what: str, cwd: str | None = None) -> str:
-    """Everything that the tool printed. If it fails, that is the text of a BuildError, under `what`."""
+    """What the tool printed. If it fails, that is the text of a BuildError, under `what`."""
     try:
         done = subprocess.run(
             command,
@@ -117,7 +117,7 @@ def run(command: Sequence[str | Path], what: str, cwd: str | None = None) -> str
     output = done.stdout.decode(errors="replace").rstrip()
     if len(output) > _MESSAGE_LIMIT:
         output = f"{output[:_MESSAGE_LIMIT]}\n... and {len(output) - _MESSAGE_LIMIT} more characters"
-    raise BuildError(f"{what} failed:\n{output or f'{command[0]} ended with status {done.returncode}'}")
+    raise BuildError(f"{what} failed:\n{output or f'exit status {done.returncode}'}")
 
 
 def list_symbols(driver: Compiler, file: Path) -> list[Symbol]:

@@ -124,6 +124,7 @@ ABSENT(_stat);
 ABSENT(_times);
 ABSENT(_unlink);
 ABSENT(_fini);
+ABSENT(getentropy);
 
 /* A module leaves alone a library that it shares with the firmware. */
 static bool hil_is_linked_here(uintptr_t function)
