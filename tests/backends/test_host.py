@@ -220,6 +220,17 @@ def test_steps_follow_every_kind_of_branch(host, c):
     assert 80 < steps < 300
 
 
+def test_tracing_notes_what_ran_once_and_leaves_breakpoints_alone(host, c):
+    assert host.trace({c.increment, c.greet, c.trap, c.finish})
+    for _ in range(2):
+        assert run(host, c.increment).pc == c.finish
+    assert (host.traced(), word(host, c.value)) == ([(c.increment, c.increment + 1)], 44)
+    host.remove_breakpoint(c.finish)
+    host.step()
+    assert "trap instruction" in run(host, c.trap).detail
+    assert [start for start, _ in host.traced()] == [c.finish, c.trap]
+
+
 def test_watchpoint_beside_hot_data(host, c):
     host.add_watchpoint(c.page + 12, 4)
     host.reset()

@@ -12,7 +12,8 @@ import os
 import shlex
 import struct
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -47,6 +48,8 @@ class HostDevice(DebugDevice):
         self._ram = target.memory["ram"]
         self._objects: list[Path] = []
         self._breakpoints: set[int] = set()
+        self._probes: set[int] = set()  # traps that only note that their code ran, once
+        self._probed: list[int] = []
         self._watches: list[tuple[int, int]] = []
         agent = build_host_program(target, sorted(_AGENT_SOURCES.glob("*.c")))
         # For hil's own tests, which run the agent of another CPU under an emulator.
@@ -152,6 +155,7 @@ class HostDevice(DebugDevice):
             if self._ram.contains(address):
                 self._store_in_ram(address, original)
         self._traps.hidden.clear()
+        self._probes.clear()
         self._stdio.discard_input()
         self.doorbell.forget_child()
         self._core.start()
@@ -162,7 +166,7 @@ class HostDevice(DebugDevice):
             self.write(address, struct.pack("=I", value))
 
     def _furnish(self) -> None:
-        self._traps.plant(self._breakpoints)
+        self._traps.plant(self._breakpoints | self._probes)
         if self._watches:
             self._send_watches(self._watches)
 
@@ -172,12 +176,21 @@ class HostDevice(DebugDevice):
         self._core.resume()
 
     def wait(self, timeout_s: float) -> bool:
-        return self._core.wait(timeout_s, or_doorbell=True)
+        deadline = time.monotonic() + timeout_s
+        while self._core.wait(deadline - time.monotonic(), or_doorbell=True):
+            if not self._is_at_probe():
+                return True
+            self._pass_probe()
+            self._core.resume()
+        return False
 
     def halt(self) -> None:
         self._core.stop()
+        if self._is_at_probe():
+            self._core.halt = Halt(Reason.REQUEST, self._pc())
 
     def step(self) -> None:
+        self._pass_probe()
         self._core.step()
 
     def why_halted(self) -> Halt:
@@ -222,7 +235,7 @@ class HostDevice(DebugDevice):
 
     def remove_breakpoint(self, address: int) -> None:
         self._breakpoints.discard(address)
-        if not self._core.is_gone:
+        if not self._core.is_gone and address not in self._probes:
             self._traps.lift([address])
 
     def add_watchpoint(self, address: int, size: int) -> None:
@@ -249,6 +262,34 @@ class HostDevice(DebugDevice):
 
     def _awaits_object(self, address: int) -> bool:
         return self.target.memory["flash"].contains(address)
+
+    # Tracing
+
+    def trace(self, addresses: Collection[int]) -> bool:
+        self._traps.lift(self._probes.difference(addresses, self._breakpoints))
+        self._probes = set(addresses)
+        self._traps.plant(self._probes)
+        return True
+
+    def traced(self) -> list[tuple[int, int]]:
+        probed, self._probed = self._probed, []
+        return [(address, address + 1) for address in probed]
+
+    def _is_at_probe(self) -> bool:
+        halt = self.why_halted()
+        return (
+            halt.reason is Reason.BREAKPOINT and halt.pc in self._probes and halt.pc not in self._breakpoints
+        )
+
+    def _pass_probe(self) -> None:
+        """The instruction at pc is about to run."""
+        if (pc := self._pc()) in self._probes:
+            self._traps.lift([pc])
+            self._probes.remove(pc)
+            self._probed.append(pc)
+
+    def _pc(self) -> int:
+        return self._cpu.read(self._core.context, "pc")
 
     # Console and debugger
 

@@ -1,8 +1,8 @@
 /* The agent makes a native process look like a core under a debug probe. backends/host/link.py is its peer.
  *
- * The *zygote* maps the shared RAM, forks one *core* at a time and reports its end. The core is halted while it
- * sits in the signal handler of stub.c and answers commands; its registers are the signal's context, and it
- * resumes by returning. Both use one packet socket, never at once: the zygote sleeps while a core lives.
+ * The *zygote* maps the shared RAM, forks one *core* at a time and reports its end. The core is halted while
+ * it sits in the signal handler of stub.c and answers commands; its registers are the signal's context, and
+ * it resumes by returning. Both use one packet socket, never at once: the zygote sleeps while a core lives.
  *
  * The handler calls nothing in libc, which may be in any state and may hold breakpoints.
  */

@@ -43,7 +43,7 @@ void cpu_call(ucontext_t *context, void (*function)(void), uintptr_t stack_top)
 
 static size_t fp_size(const ucontext_t *context)
 {
-    const struct _fpx_sw_bytes *note = (const void *)((char *)context->uc_mcontext.fpregs + XSAVE_NOTE_OFFSET);
+    const struct _fpx_sw_bytes *note = (void *)((char *)context->uc_mcontext.fpregs + XSAVE_NOTE_OFFSET);
     return note->magic1 == FP_XSTATE_MAGIC1 ? note->extended_size : sizeof *context->uc_mcontext.fpregs;
 }
 

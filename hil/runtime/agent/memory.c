@@ -1,7 +1,7 @@
 /* Patching code, and watchpoints.
  *
  * While the core runs, the pages of a watched range are read-only. A write to one faults; the stub then opens
- * them, steps the instruction and asks watch_hit. The fault tells where a write starts but not how wide it is,
+ * them, steps the instruction and asks watch_hit. The fault tells where a write starts but not its width,
  * so the watched bytes around it are also compared.
  */
 #include "agent.h"

@@ -65,8 +65,8 @@ static void report_end(pid_t core)
     while (waitid(P_PID, (id_t)core, &info, WEXITED | WNOWAIT) < 0)
         if (errno != EINTR)
             fail("waitid");
-    message.header = (struct header){
-        .kind = EXITED, .signal = *agent.socket_lost, .code = info.si_code, .value = (uint64_t)info.si_status};
+    message.header = (struct header){.kind = EXITED, .code = info.si_code, .value = (uint64_t)info.si_status};
+    message.header.signal = *agent.socket_lost;
     send_message(&message, 0);
 }
 

@@ -1,0 +1,139 @@
+"""Measurements that were accepted once, and how far later ones may exceed them."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Literal, TypedDict
+
+from hil._cache import write_atomically
+from hil.errors import ArgumentError
+
+_VERSION = 1
+#: Differences in wall-clock time below this are the scheduler's.
+_NS_SLACK = 20_000
+
+Metric = Literal["count", "stack_bytes", "code_bytes"]
+METRICS: tuple[Metric, ...] = ("count", "stack_bytes", "code_bytes")
+
+
+class Figures(TypedDict):
+    """Of one measured call. None is what the target cannot tell."""
+
+    unit: str
+    count: int | None
+    stack_bytes: int | None
+    code_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """In percent. `count` is for cycles and instructions."""
+
+    count: float = 2
+    stack: float = 2
+    code: float = 2
+    ns: float = 100
+
+    @classmethod
+    def parse(cls, text: str) -> Tolerance:
+        """From "5", which leaves `ns` alone, or "count=5,stack=0"."""
+        names = [field.name for field in fields(cls)]
+        values: dict[str, float] = {}
+        for part in text.split(","):
+            name, _, number = (piece.strip() for piece in part.rpartition("="))
+            try:
+                percent = float(number.removesuffix("%"))
+            except ValueError:
+                percent = math.nan
+            if not 0 <= percent < math.inf or name not in ("", *names):
+                raise ArgumentError(
+                    f"{part!r} is not a tolerance; give a percentage such as 5, or some of "
+                    + ",".join(f"{name}=N" for name in names)
+                )
+            values = values | {name: percent} if name else dict.fromkeys(names[:3], percent) | values
+        return cls(**values)
+
+    def regressions(self, now: Figures, before: Figures) -> list[str]:
+        if now["unit"] != before["unit"]:
+            return [f"it is measured in {now['unit']}, which cannot be compared with {before['unit']}"]
+        is_time = now["unit"] == "ns"
+        limits = (self.ns if is_time else self.count, self.stack, self.code)
+        found = []
+        for metric, percent in zip(METRICS, limits, strict=True):
+            value, accepted = now[metric], before[metric]
+            slack = _NS_SLACK if is_time and metric == "count" else 0
+            if (
+                value is not None
+                and accepted is not None
+                and 100 * (value - accepted - slack) > percent * accepted
+            ):
+                what = now["unit"] if metric == "count" else metric.replace("_", " ")
+                found.append(f"{what} rose from {accepted:,} to {value:,}, by more than {percent:g}%")
+        return found
+
+
+def describe(metric: Metric, now: Figures, before: Figures | None) -> str:
+    """A figure, with its change if there is one: "1,200 (+4.3%)"."""
+    value = now[metric]
+    if value is None:
+        return "-"
+    comparable = before is not None and (metric != "count" or before["unit"] == now["unit"])
+    accepted = before[metric] if before and comparable else None
+    if accepted is None or accepted == value:
+        return f"{value:,}"
+    return f"{value:,} ({value / accepted - 1:+.1%})" if accepted else f"{value:,} (was 0)"
+
+
+class Baseline:
+    """Figures by target, test and kernel. A file that does not exist yet is empty."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._targets: dict[str, dict[str, dict[str, Figures]]] = {}
+        try:
+            self._targets = _validated(json.loads(path.read_bytes()))
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError) as error:
+            raise ArgumentError(f"{path} is not a usable baseline: {error}; repair or delete it") from None
+
+    def of(self, target: str, test: str) -> Mapping[str, Figures]:
+        return self._targets.get(target, {}).get(test, {})
+
+    def replace(self, target: str, test: str, figures: Mapping[str, Figures]) -> None:
+        self._targets.setdefault(target, {})[test] = dict(figures)
+
+    def save(self, still_exists: Callable[[str], bool]) -> None:
+        targets = {
+            target: kept
+            for target, tests in self._targets.items()
+            if (kept := {test: figures for test, figures in tests.items() if figures and still_exists(test)})
+        }
+        text = json.dumps({"version": _VERSION, "targets": targets}, indent=1, sort_keys=True)
+        write_atomically(self._path, f"{text}\n".encode())
+
+
+def _validated(document: object) -> dict[str, dict[str, dict[str, Figures]]]:
+    def mapping(value: object, where: str) -> dict:  # type: ignore[type-arg]
+        if not isinstance(value, dict):
+            raise ValueError(f"{where} is not a JSON object")
+        return value
+
+    version = mapping(document, "it").get("version")
+    if version != _VERSION:
+        raise ValueError(f"its version is {version!r}, and this hil reads version {_VERSION}")
+    targets = mapping(mapping(document, "it").get("targets"), "'targets'")
+    for target, tests in targets.items():
+        for test, kernels in mapping(tests, target).items():
+            for kernel, figures in mapping(kernels, test).items():
+                values = [mapping(figures, kernel).get(metric, -1) for metric in METRICS]
+                counts = all(value is None or (type(value) is int and value >= 0) for value in values)
+                if not counts or not isinstance(figures.get("unit"), str):
+                    raise ValueError(
+                        f"{kernel} in {test} needs a unit, and integers for {', '.join(METRICS)}"
+                    )
+    return targets

@@ -1,0 +1,234 @@
+"""What each test measured: judged against the baseline, put in JUnit XML and shown in the summary.
+
+The process that runs a test judges it and attaches the figures to its report. Only the process that shows the
+reports writes the baseline, so that pytest-xdist's workers never contend for it.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict
+
+import pytest
+
+from hil.errors import ArgumentError
+from hil.plugin.bench import bench
+from hil.plugin.outputs import is_worker, path_option, prepare_output, runs_tests, write_output
+from hil.plugin.selection import uses_target
+
+if TYPE_CHECKING:
+    from hil.checks.baseline import Baseline, Figures, Tolerance
+    from hil.lab.connect import LabDevice
+
+_SHOWN_ROWS = 40
+_JUDGE: pytest.StashKey[tuple[Baseline, Tolerance]] = pytest.StashKey()
+_ROWS: pytest.StashKey[list[Row]] = pytest.StashKey()
+_TARGETS: pytest.StashKey[list[str]] = pytest.StashKey()
+
+
+class Row(TypedDict):
+    test: str
+    target: str
+    kernel: str  # from its second measurement in a test on: "fir#2"
+    now: Figures
+    before: Figures | None
+    regressions: list[str]
+    verdict: str  # "", "new", "ok" or "regressed"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("hil")
+    group.addoption(
+        "--hil-baseline", metavar="FILE", help="fail tests whose measurements exceed those in FILE"
+    )
+    group.addoption(
+        "--hil-baseline-update",
+        action="store_true",
+        help="write the measurements of the tests that pass to the baseline, instead of comparing",
+    )
+    group.addoption(
+        "--hil-baseline-tolerance",
+        metavar="PERCENT",
+        default="2",
+        help="the allowed rise: a percentage, or some of count=2,stack=2,code=2,ns=100 (the defaults)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    path, updates = path_option(config, "--hil-baseline"), config.getoption("hil_baseline_update")
+    if path is None and updates:
+        raise pytest.UsageError("--hil-baseline-update needs --hil-baseline FILE")
+    if path is not None:
+        from hil.checks.baseline import Baseline, Tolerance
+
+        if updates and config.getoption("hil_cov"):
+            raise pytest.UsageError("--hil-cov slows calls down; run --hil-baseline-update without it")
+        if updates:
+            prepare_output(path, "--hil-baseline")
+        elif not path.exists():
+            raise pytest.UsageError(f"there is no baseline {path}; create it with --hil-baseline-update")
+        try:
+            config.stash[_JUDGE] = Baseline(path), Tolerance.parse(config.getoption("hil_baseline_tolerance"))
+        except ArgumentError as error:
+            raise pytest.UsageError(str(error)) from None
+    if not is_worker(config):
+        config.pluginmanager.register(_Summary(path if updates else None), "hil-measurements")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    try:
+        result = yield
+    finally:
+        devices = bench(item.config).devices if uses_target(item) else []
+        rows = item.stash[_ROWS] = list(_rows(item, devices))
+        item.stash[_TARGETS] = [device.target.name for device in devices]
+        item.user_properties += _properties(devices, rows)
+    if regressed := [row for row in rows if row["verdict"] == "regressed"]:
+        lines = [
+            f"{row['kernel']} on {row['target']}: {why}" for row in regressed for why in row["regressions"]
+        ]
+        pytest.fail(
+            "\n".join([*lines, "If this is intended, run with --hil-baseline-update."]), pytrace=False
+        )
+    return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if call.when == "call" and item.stash.get(_TARGETS, None):
+        report.__dict__["hil_measured"] = (_test_id(item), item.stash[_TARGETS], item.stash[_ROWS])
+    return report
+
+
+def rows_of(report: pytest.TestReport) -> list[Row]:
+    return getattr(report, "hil_measured", ("", (), []))[2]
+
+
+def _test_id(item: pytest.Item) -> str:
+    """Without the "@group" that pytest-xdist may append."""
+    head, name, _ = item.nodeid.rpartition(item.name)
+    return head + name or item.nodeid
+
+
+def _rows(item: pytest.Item, devices: Sequence[LabDevice]) -> Iterator[Row]:
+    config, test = item.config, _test_id(item)
+    seen: collections.Counter[tuple[str, str]] = collections.Counter()
+    for device in devices:
+        target = device.target.name
+        for name, code_bytes, measured in device._measurements:
+            seen[target, name] += 1
+            kernel = name if seen[target, name] == 1 else f"{name}#{seen[target, name]}"
+            disturbed = measured.unit == "ns" and config.getoption("hil_cov")
+            now: Figures = {
+                "unit": measured.unit,
+                "count": None if disturbed else measured.count,
+                "stack_bytes": measured.stack_bytes,
+                "code_bytes": code_bytes or None,
+            }
+            row = Row(
+                test=test, target=target, kernel=kernel, now=now, before=None, regressions=[], verdict=""
+            )
+            if _JUDGE in config.stash:
+                baseline, tolerance = config.stash[_JUDGE]
+                before = row["before"] = baseline.of(target, test).get(kernel)
+                if before is None:
+                    row["verdict"] = "new"
+                elif not config.getoption("hil_baseline_update"):
+                    row["regressions"] = tolerance.regressions(now, before)
+                    row["verdict"] = "regressed" if row["regressions"] else "ok"
+            yield row
+
+
+def _properties(devices: Sequence[LabDevice], rows: Sequence[Row]) -> Iterator[tuple[str, object]]:
+    for number, device in enumerate(devices, 1):
+        prefix = "hil" if number == 1 else f"hil.device{number}"
+        probe = getattr(device._session.core.backend, "probe_id", None)
+        facts = {"target": device.target.name, "probe": probe, "image": device._image_digest}
+        yield from ((f"{prefix}.{name}", value) for name, value in facts.items() if value)
+    for row in rows:
+        now = row["now"]
+        own = row["target"] == devices[0].target.name
+        prefix = f"hil.{row['kernel']}" if own else f"hil.{row['target']}.{row['kernel']}"
+        figures = {
+            now["unit"]: now["count"],
+            "stack_bytes": now["stack_bytes"],
+            "code_bytes": now["code_bytes"],
+        }
+        yield from ((f"{prefix}.{name}", value) for name, value in figures.items() if value is not None)
+
+
+class _Summary:
+    def __init__(self, baseline_to_update: Path | None) -> None:
+        self._path = baseline_to_update
+        self._rows: list[Row] = []
+        self._accepted: dict[str, tuple[str, list[str], list[Row]]] = {}
+        self._outcome = ""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._rows += rows_of(report)
+        if report.failed:
+            self._accepted.pop(report.nodeid, None)
+        elif report.passed and (measured := getattr(report, "hil_measured", None)):
+            self._accepted[report.nodeid] = measured
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if (path := self._path) and runs_tests(session.config):
+            self._outcome = write_output(session, path, lambda: self._update(path, session.config.rootpath))
+
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter, config: pytest.Config
+    ) -> None:
+        notes = [*self._unjudged(config), *filter(None, [self._outcome])]
+        if not self._rows and not notes:
+            return
+        terminalreporter.section("hil measurements")
+        rows = sorted(self._rows, key=lambda row: (row["verdict"] != "regressed", row["target"], row["test"]))
+        shown = rows if config.get_verbosity() > 0 else rows[:_SHOWN_ROWS]
+        for line, row in zip(_table(shown), [None, *shown], strict=False):
+            terminalreporter.line(line, bold=row is None, red=bool(row and row["regressions"]))
+        if len(shown) < len(rows):
+            terminalreporter.line(f"and {len(rows) - len(shown)} more, which -v shows")
+        for note in notes:
+            terminalreporter.line(note)
+
+    def _unjudged(self, config: pytest.Config) -> Iterator[str]:
+        if _JUDGE not in config.stash or self._path:
+            return
+        if new := sum(row["verdict"] == "new" for row in self._rows):
+            yield f"not in the baseline, and so not compared: {new}; --hil-baseline-update adds them"
+        for test, targets, rows in self._accepted.values():
+            for target in dict.fromkeys(targets):
+                measured = {row["kernel"] for row in rows if row["target"] == target}
+                if gone := sorted(set(config.stash[_JUDGE][0].of(target, test)) - measured):
+                    yield f"{test} no longer measures {', '.join(gone)} on {target}"
+
+    def _update(self, path: Path, root: Path) -> None:
+        from hil.checks.baseline import Baseline
+
+        baseline = Baseline(path)  # afresh: another run may have added its target meanwhile
+        for test, targets, rows in self._accepted.values():
+            for target in targets:
+                baseline.replace(target, test, {r["kernel"]: r["now"] for r in rows if r["target"] == target})
+        ran = {test for test, _, _ in self._accepted.values()}
+        baseline.save(still_exists=lambda test: test in ran or (root / test.partition("::")[0]).exists())
+
+
+def _table(rows: Sequence[Row]) -> Iterator[str]:
+    if not rows:
+        return
+    from hil.checks.baseline import METRICS, describe
+
+    cells = [["test", "target", "kernel", "unit", "count", "stack bytes", "code bytes", ""]]
+    for row in rows:
+        names = [row["test"].partition("::")[2], row["target"], row["kernel"], row["now"]["unit"]]
+        cells.append([*names, *(describe(m, row["now"], row["before"]) for m in METRICS), row["verdict"]])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        columns = zip(line, "<<<<>>><", widths, strict=True)
+        yield "  ".join(f"{text:{align}{width}}" for text, align, width in columns).rstrip()

@@ -1,0 +1,164 @@
+"""--hil-report, and the progress of sweeps. What the page shows travels as attributes of the test reports."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from hil.checks.evidence import Mismatch, Sweep, Waveform, audience
+from hil.errors import HilError, TargetError, _StoppedError
+from hil.plugin import coverage
+from hil.plugin.measurements import rows_of
+from hil.plugin.outputs import is_worker, path_option, prepare_output, runs_tests, write_output
+from hil.plugin.selection import selection, uses_target
+
+if TYPE_CHECKING:
+    from hil.checks.page import Result
+
+_SWEEPS = pytest.StashKey[list[Sweep]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("hil").addoption(
+        "--hil-report",
+        metavar="FILE.html",
+        help="write one self-contained page of results, figures and plots",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    _lend_terminal(config)
+    path = path_option(config, "--hil-report")
+    if path is None or not runs_tests(config):
+        return
+    if missing := [name for name in ("jinja2", "matplotlib") if importlib.util.find_spec(name) is None]:
+        raise pytest.UsageError(
+            f"--hil-report needs {' and '.join(missing)}: pip install 'pytest-hil[report]'"
+        )
+    prepare_output(path, "--hil-report")
+    sweeps = config.stash[_SWEEPS] = []
+    outer, audience.on_sweep = audience.on_sweep, sweeps.append
+    config.add_cleanup(lambda: setattr(audience, "on_sweep", outer))
+    if not is_worker(config):
+        config.pluginmanager.register(_Page(path), "hil-report")
+
+
+def _lend_terminal(config: pytest.Config) -> None:
+    """Capturing is suspended now, so this is the real standard error."""
+    with contextlib.suppress(OSError):
+        stream = os.fdopen(os.dup(2), "w", errors="replace")
+        outer, audience.progress_stream = audience.progress_stream, stream
+        config.add_cleanup(stream.close)
+        config.add_cleanup(lambda: setattr(audience, "progress_stream", outer))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    sweeps = item.config.stash.get(_SWEEPS, None)
+    if sweeps is not None:
+        errors = list(_leaves(call.excinfo.value)) if call.excinfo else []
+        waveforms: list[Waveform] = [e._waveform for e in errors if isinstance(e, Mismatch) and e._waveform]
+        report.__dict__["hil_page"] = {
+            "target": _target_of(item),
+            "sweeps": sweeps[:],
+            "waveforms": waveforms,
+            "errors": [_describe(error) for error in errors if isinstance(error, Mismatch | HilError)],
+            "fault": any(isinstance(error, _StoppedError) for error in errors),
+        }
+        sweeps.clear()
+    return report
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _leaves(member)
+    else:
+        yield error
+
+
+def _describe(error: BaseException) -> str:
+    text = str(error) if isinstance(error, Mismatch) else f"{type(error).__name__}: {error}"
+    return text.encode(errors="replace").decode()
+
+
+def _target_of(item: pytest.Item) -> str:
+    with contextlib.suppress(TargetError):
+        if uses_target(item):
+            return selection(item.config).choice_of(item).label
+    return ""
+
+
+class _Page:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._results: dict[str, Result] = {}
+        self._outcome = ""
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            result = self._result(report.nodeid)
+            result.outcome, result.details = "error", [report.longreprtext]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        result, extras = self._result(report.nodeid), getattr(report, "hil_page", {})
+        result.target = extras.get("target", result.target)
+        result.duration_s += report.duration
+        result.sweeps += extras.get("sweeps", ())
+        result.measurements += rows_of(report)
+        result.properties |= {name: str(value) for name, value in report.user_properties}
+        if report.failed:
+            is_error = report.when != "call" or getattr(report, "hil_infrastructure", False)
+            result.outcome = "error" if is_error and result.outcome != "failed" else "failed"
+            result.fault |= extras.get("fault", False)
+            result.waveforms += extras.get("waveforms", ())
+            result.errors += extras.get("errors", ())
+            result.details.append(report.longreprtext)
+            result.details += [f"{title}\n{text}" for title, text in report.sections if "console" in title]
+        elif hasattr(report, "wasxfail"):
+            result.outcome, result.reason = "xfailed" if report.skipped else "xpassed", report.wasxfail
+        elif report.skipped:
+            result.outcome = "skipped"
+            result.reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+        elif report.when == "call" and result.outcome != "failed":
+            result.outcome = "passed"
+
+    # After the plugins whose results it shows.
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        from hil._cache import write_atomically
+        from hil.checks.page import render
+
+        covering = session.config.pluginmanager.get_plugin(coverage.PLUGIN_NAME)
+        page = render(
+            project=session.config.rootpath,
+            results=sorted(self._results.values(), key=lambda result: result.test),
+            coverage=covering.tracefile.totals() if covering else {},
+            status=_status(session.exitstatus),
+        )
+        self._outcome = write_output(
+            session, self._path, lambda: write_atomically(self._path, page.encode(errors="replace"))
+        )
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        terminalreporter.section("hil report")
+        terminalreporter.line(self._outcome)
+
+    def _result(self, test: str) -> Result:
+        from hil.checks.page import Result
+
+        return self._results.setdefault(test, Result(test))
+
+
+def _status(code: int) -> str:
+    words = {0: "passed", 1: "failed", 2: "interrupted", 5: "no tests"}
+    return words.get(int(code), "error")
