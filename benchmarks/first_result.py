@@ -1,4 +1,4 @@
-"""From starting pytest to the result of its one test, with a warm cache, beside a run that only imports NumPy."""
+"""The time to the result of a one-test run with a warm cache, beside a run that only imports NumPy."""
 
 from __future__ import annotations
 

@@ -191,6 +191,13 @@ class GdbDevice(RemoteDevice):
         else:
             super()._watch_vectors()
 
+    def _explain_loss(self, error: DeviceLost) -> Halt:
+        if self._core.client.is_qemu:
+            raise DeviceLost(
+                f"{error}; QEMU aborts on lockup, so see its output and start it again"
+            ) from error
+        raise error
+
     def _came_out_of_reset(self) -> None:
         super()._came_out_of_reset()
         self._boot = self._core.get("pc") if self._core.client.is_qemu else None

@@ -164,6 +164,18 @@ def test_exit(qemu):
     assert call(qemu, fw, fw.add, 2, 3) == 5
 
 
+def test_a_reset_request_is_not_lost_in_a_write_or_a_step(qemu):
+    fw = boot(qemu)
+    qemu.write_registers({"r0": 0xE000ED0C, "r1": 0x05FA0004})
+    qemu.jump(fw.store)
+    qemu.step()
+    assert (qemu.why_halted().reason, qemu.why_halted().pc) == (Reason.RESET, fw.boot)
+    call(qemu, fw, fw.add, 2, 3)
+    qemu.write(0xE000ED0C, word(0x05FA0004))
+    assert qemu.read_registers(["pc"]) == {"pc": fw.boot}
+    assert call(qemu, fw, fw.add, 2, 3) == 5
+
+
 def test_the_watchdog_resets(qemu):
     fw = boot(qemu)
     qemu.flash([(8, word(fw.tick | 1))])

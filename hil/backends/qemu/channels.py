@@ -70,8 +70,10 @@ class Qmp:
         self.execute("qmp_capabilities")
 
     def execute(self, command: str, **arguments: object) -> Any:
-        self._id += 1
-        self._lines.send(json.dumps({"execute": command, "arguments": arguments, "id": self._id}).encode())
+        self._id = (self._id + 1) % 10
+        request = {"execute": command, "arguments": arguments} if arguments else {"execute": command}
+        # QEMU reads QMP a byte at a time, so that each one counts.
+        self._lines.send(json.dumps({**request, "id": self._id}, separators=(",", ":")).encode())
         while True:
             line = self._lines.receive()
             if b'"id"' in line and (reply := json.loads(line)).get("id") == self._id:

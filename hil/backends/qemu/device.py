@@ -80,7 +80,15 @@ class QemuDevice(RemoteDevice):
             assert self.doorbell
             self.doorbell.memory[offset : offset + len(data)] = data
         else:
+            borrowed = self._core.borrowed
             super().write(address, data)
+            if self._core.borrowed != borrowed:
+                self._honour_reset_request()
+
+    def step(self) -> None:
+        super().step()
+        if self.why_halted().last_registers is None:
+            self._honour_reset_request()
 
     def flash(self, chunks: Sequence[tuple[int, bytes]]) -> None:
         self._halted_core()
@@ -203,9 +211,19 @@ class QemuDevice(RemoteDevice):
         self.halt_after(None)
         qmp = self._emulator.qmp
         qmp.execute("set-action", reboot="reset")  # or it would pause, as for the firmware's own reset
-        qmp.execute("system_reset")
+        self._core.client.monitor("system_reset")
         qmp.execute("set-action", reboot="shutdown")
         self._came_out_of_reset()
+
+    def _reset_for_firmware(self) -> Halt:
+        pc = self._core.get("pc")
+        self._reset_machine()
+        return Halt(Reason.RESET, self._core.get("pc"), detail=f"a reset with the core at {pc:#010x}")
+
+    def _honour_reset_request(self) -> None:
+        """One made during a step finds the machine stopped already, so only QMP tells of it."""
+        if b'"guest-reset"' in self._emulator.qmp.take_events():
+            self._halt = self._reset_for_firmware()
 
     def _holds(self, span: Span) -> bool:
         return self._emulator.qtest.read_base64(span.address, len(span.data)) == span.base64
@@ -242,8 +260,7 @@ class QemuDevice(RemoteDevice):
 
     def _diagnose(self, stop: Stopped, pc: int) -> Halt | None:
         if stop.signal == codec.SIGQUIT:
-            self._reset_machine()
-            return Halt(Reason.RESET, self._core.get("pc"), detail=f"a reset with the core at {pc:#010x}")
+            return self._reset_for_firmware()
         if (
             self._alarm
             and pc == self._nmi_handler
