@@ -138,7 +138,7 @@ def _find(command: str, target: Target) -> Compiler:
         name = Path(command).name
         packages = "clang" if "clang" in name else _ARM_PACKAGES if target.is_cortex_m else "build-essential"
         raise BuildError(
-            f"{target.name} needs the compiler {command}, which was not found. Install it (Debian and Ubuntu: "
+            f"{target.name} needs the compiler {command}, which was not found. Install it (on Debian: "
             f"sudo apt-get install {packages}), or give its path as `build.compiler` in the target file"
         )
     status = os.stat(path)

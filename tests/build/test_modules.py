@@ -36,7 +36,11 @@ float half(float);
 int *pointer = &counter, (*function)(int) = bump, zeroed, constructed;
 __attribute__((constructor)) static void construct(void) { constructed = 700; }
 int replaced(void) { return 2000; }
-int use(int by) { function(by); return *pointer + secret + zeroed + constructed + replaced() + is_bump(bump); }
+int use(int by)
+{
+    function(by);
+    return *pointer + secret + zeroed + constructed + replaced() + is_bump(bump);
+}
 int halve(int x) { return half(x); }
 int talk(void) { printf("%d", counter); return (pointer = malloc(10)) != NULL; }
 """
