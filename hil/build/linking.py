@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hil.build.compiling import LANGUAGES, assemble, compile_all, files_named_in, flag_values
+from hil.build.scripts import KEEP_ALL_BUT_CONSTANTS, DoesNotFit
 from hil.build.sources import ARCHIVE_SUFFIXES, Sources
 from hil.build.store import Job
 from hil.build.toolchain import Symbol, list_symbols, run
@@ -24,29 +26,41 @@ class Frame:
     """What is linked around the user's objects."""
 
     flags: list[str | Path]
-    before: list[Path] = field(default_factory=list)
-    after: list[Path] = field(default_factory=list)
+    before: Sequence[Path] = ()
+    after: Sequence[str | Path] = ()
     pull: Sequence[str] = ()
     #: Raises BuildError if the linked file does not fit.
     check: Callable[[Path], None] = lambda _: None
 
 
+@dataclass(frozen=True)
+class _Extras:
+    """Unused things to keep."""
+
+    inline_functions: bool
+    archive_members: bool
+    constants: bool = True
+
+
 def build(job: Job, sources: Sources, frame: Frame) -> Path:
     """Keeps all that can be kept.
 
-    Unused inline functions and archive members are a bonus. They may need a symbol that nothing defines, or
-    more room than there is, in code that builds well elsewhere; then they are left out.
+    What nothing uses may need a symbol that nothing defines, or more room than there is, in code that builds
+    well elsewhere. Then inline functions are left out, then archive members, and last of all constant tables.
     """
     inline = [True, False] if any(LANGUAGES.get(file.suffix) == "c" for file in sources.files) else [False]
     archives = [file.suffix in ARCHIVE_SUFFIXES for file in sources.files]
     whole = [True, False] if any(archives) and not all(archives) else [True]
-    *attempts, last = [(keep, all_members) for all_members in whole for keep in inline]
-    for attempt in attempts:
-        try:
-            return _Link(job, sources, frame, *attempt).run()
-        except BuildError:
-            continue
-    return _Link(job, sources, frame, *last).run()
+    *attempts, last = [_Extras(functions, members) for members in whole for functions in inline]
+    for extras in attempts:
+        with contextlib.suppress(BuildError):
+            return _Link(job, sources, frame, extras).run()
+    try:
+        return _Link(job, sources, frame, last).run()
+    except DoesNotFit:
+        if not sources.is_cortex_m:
+            raise
+    return _Link(job, sources, frame, replace(last, constants=False)).run()
 
 
 def rename_symbols(
@@ -61,11 +75,14 @@ def rename_symbols(
 
 
 class _Link:
-    def __init__(
-        self, job: Job, sources: Sources, frame: Frame, keep_inline: bool, all_members: bool
-    ) -> None:
-        self._job, self._sources, self._frame = job, sources, frame
-        self._keep_inline, self._all_members = keep_inline, all_members
+    def __init__(self, job: Job, sources: Sources, frame: Frame, extras: _Extras) -> None:
+        if not extras.constants:
+            script = job.write("keep.ld", KEEP_ALL_BUT_CONSTANTS)
+            sources = replace(sources, cflags=("-fdata-sections", *sources.cflags))
+            frame = replace(
+                frame, after=[*frame.after, "-Wl,--gc-sections,--no-export-dynamic", "-T", script]
+            )
+        self._job, self._sources, self._frame, self._extras = job, sources, frame, extras
         self._driver = sources.toolchain.driver
         self._output = job.folder / "out.elf"
         self._objects = {file: file for file in sources.files}
@@ -95,7 +112,10 @@ class _Link:
         return self._output
 
     def _compile(self, files: Sequence[Path], opaque: bool = False) -> None:
-        units = [self._sources.unit(file, keep_inline=self._keep_inline, opaque=opaque) for file in files]
+        units = [
+            self._sources.unit(file, keep_inline=self._extras.inline_functions, opaque=opaque)
+            for file in files
+        ]
         self._objects.update(zip(files, compile_all(self._job, self._sources.toolchain, units), strict=True))
 
     def _prepare_mocks(self) -> tuple[list[str], list[str]]:
@@ -127,7 +147,7 @@ class _Link:
     def _link(self, extra: Sequence[str | Path]) -> str:
         sources, frame, job = self._sources, self._frame, self._job
         objects: list[str | Path] = list(self._objects.values())
-        if self._all_members:
+        if self._extras.archive_members:
             objects = ["-Wl,--whole-archive", *objects, "-Wl,--no-whole-archive"]
         rule = job.folder / "linker.d"
         libraries = ["-lstdc++"] if self._needs_cxx() else []

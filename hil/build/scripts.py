@@ -52,6 +52,13 @@ _HEAP = """
     hil_data_end = __heap_end;
 """
 
+#: Goes after a script. It places nothing, since every section has its place already.
+KEEP_ALL_BUT_CONSTANTS = "SECTIONS { .hil_kept : { KEEP(*(.text .text.* .data .data.* .bss .bss.*)) } }\n"
+
+
+class DoesNotFit(BuildError):
+    """The code or the data is larger than its region."""
+
 
 def image_script(target: Target, placement: Placement) -> str:
     code, data = placement.code, placement.data
@@ -133,7 +140,7 @@ def check_fit(what: str, ends: Mapping[str, int], code: Region, data: Region | N
     """`ends` has the addresses of hil_code_end and hil_data_end."""
     for kind, region in (("code", code), ("data", data)):
         if region is not None and (end := ends[f"hil_{kind}_end"]) > region.end:
-            raise BuildError(
+            raise DoesNotFit(
                 f"{what} does not fit: its {kind} needs {end - region.origin} bytes, and {region} has "
                 f"{region.size}; {advice}"
             )

@@ -171,11 +171,23 @@ def test_a_host_object_is_bound_to_its_own_symbols_first(boot):
 
 @pytest.mark.parametrize(
     ("source", "kind"),
-    [("char big[20000];", "data needs 200"), ("const char big[300000] = {1};", "code needs 30")],
+    [("char big[20000];", "data needs 200"), ("const char big[300000] = {1}, *p = big;", "code needs 30")],
 )
 def test_what_does_not_fit_is_told_in_bytes(tmp_path, source, kind):
     with pytest.raises(BuildError, match=f"main.c does not fit: its {kind}"):
         build(target_named("qemu-cortex-m0"), write(tmp_path, source))
+
+
+def test_unused_tables_make_way_only_if_the_code_does_not_fit(boot):
+    source = """
+    const char big[SIZE] = {1}, used[] = {1, 2, 3};
+    static int unused_variable;
+    static int look_up(int at) { return used[at]; }
+    """
+    assert boot("qemu-cortex-m0", source, defines={"SIZE": 1000}).elves[0].symbol("big")
+    machine = boot("qemu-cortex-m0", source, defines={"SIZE": 300000})
+    assert machine.call("look_up", 2) == 3
+    assert [bool(machine.elves[0].symbol(name)) for name in ("big", "unused_variable")] == [False, True]
 
 
 def test_a_kinetis_image_leaves_the_chip_unsecured(tmp_path):
