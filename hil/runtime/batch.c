@@ -1,4 +1,4 @@
-/* Native loops over a kernel: `map` and `launch`. device/batch.py and device/launch.py mirror the layouts.
+/* Native loops over a kernel: `map` and `launch`. device/{cases,batch,launch}.py mirror the layouts.
  *
  * Progress is kept in the body, where the host finds it after a crash, a timeout or a cancel.
  */
@@ -13,8 +13,8 @@ struct hil_move {
     uint16_t kind, size;
 };
 
-struct hil_map {
-    uint32_t index, count;
+/* It follows the operation's own fields. */
+struct hil_batch {
     struct hil_callee callee;
     struct hil_loan loan;
     uint32_t frame, result;
@@ -22,12 +22,13 @@ struct hil_map {
     struct hil_move moves[];
 };
 
+/* The host ends a long run early by clearing `count`. */
+struct hil_map {
+    volatile uint32_t index, count;
+};
+
 struct hil_launch {
-    struct hil_dim3 block_idx, thread_idx;
-    struct hil_callee callee;
-    struct hil_loan loan;
-    uint32_t frame;
-    struct hil_dim3 grid_dim, block_dim;
+    struct hil_dim3 block_idx, thread_idx, grid_dim, block_dim;
     uint32_t shared, shared_bytes;
 };
 
@@ -47,22 +48,28 @@ static inline __attribute__((always_inline)) void move(const struct hil_move *ho
     *HIL_AT(uint32_t, to) = word;
 }
 
+static inline __attribute__((always_inline)) bool run_case(const struct hil_batch *batch,
+                                                           struct hil_state *state, uint32_t index)
+{
+    const struct hil_move *how = batch->moves, *end = how + batch->inputs;
+    for (; how != end; how++)
+        move(how, how->place, how->column + index * how->stride);
+    state->workspace_used = 0;
+    if (!hil_call(&batch->callee, HIL_AT(void, batch->frame), HIL_AT(void, batch->result)))
+        return false;
+    for (end += batch->outputs; how != end; how++)
+        move(how, how->column + index * how->stride, how->place);
+    return true;
+}
+
 void hil_op_map(void *body)
 {
     struct hil_map *map = body;
-    const struct hil_move *outputs = map->moves + map->inputs, *end = outputs + map->outputs;
-    struct hil_state saved, *state = hil_context_open(&map->loan, &saved);
+    const struct hil_batch *batch = (const struct hil_batch *)(map + 1);
+    struct hil_state saved, *state = hil_context_open(&batch->loan, &saved);
 
-    for (uint32_t index = map->index; index < map->count; map->index = ++index) {
-        const struct hil_move *how = map->moves;
-        for (; how != outputs; how++)
-            move(how, how->place, how->column + index * how->stride);
-        state->workspace_used = 0;
-        if (!hil_call(&map->callee, HIL_AT(void, map->frame), HIL_AT(void, map->result)))
-            break;
-        for (; how != end; how++)
-            move(how, how->column + index * how->stride, how->place);
-    }
+    for (uint32_t index = map->index; index < map->count && run_case(batch, state, index);)
+        map->index = ++index;
     hil_context_close(state, &saved);
 }
 
@@ -88,17 +95,14 @@ static bool advance(struct hil_dim3 *index, const struct hil_dim3 *size)
     return false;
 }
 
-static bool run_block(struct hil_launch *launch, struct hil_state *state)
+static bool run_block(struct hil_launch *launch, const struct hil_batch *batch, struct hil_state *state)
 {
-    uintptr_t result[HIL_RESULT_BYTES / sizeof(uintptr_t)];
-
     /* No block may depend on what the one before it left. */
     hil_fill(HIL_AT(void, launch->shared), HIL_POISON, launch->shared_bytes);
     assign(&state->block_idx, &launch->block_idx);
     do {
         assign(&state->thread_idx, &launch->thread_idx);
-        state->workspace_used = 0;
-        if (!hil_call(&launch->callee, HIL_AT(void, launch->frame), result))
+        if (!run_case(batch, state, 0))
             return false;
     } while (advance(&launch->thread_idx, &launch->block_dim));
     return true;
@@ -107,13 +111,14 @@ static bool run_block(struct hil_launch *launch, struct hil_state *state)
 void hil_op_launch(void *body)
 {
     struct hil_launch *launch = body;
-    struct hil_state saved, *state = hil_context_open(&launch->loan, &saved);
+    const struct hil_batch *batch = (const struct hil_batch *)(launch + 1);
+    struct hil_state saved, *state = hil_context_open(&batch->loan, &saved);
 
     assign(&state->grid_dim, &launch->grid_dim);
     assign(&state->block_dim, &launch->block_dim);
     state->shared = launch->shared;
     state->shared_bytes = launch->shared_bytes;
-    while (run_block(launch, state) && advance(&launch->block_idx, &launch->grid_dim)) {
+    while (run_block(launch, batch, state) && advance(&launch->block_idx, &launch->grid_dim)) {
     }
     hil_context_close(state, &saved);
 }

@@ -6,7 +6,7 @@ stack or in numbered slots. An integer is kept sign- or zero-extended, a float a
 32-bit address and a length.
 
 In a stack effect, `T` is the instruction's type, `S` the type that its argument names (a type, or a slot's),
-`T[]` an array of T, and `index` any integer but a u64.
+`T[]` an array of T, `whole` any integer, bool or pointer, and `index` any integer but a u64.
 """
 
 from __future__ import annotations
@@ -20,8 +20,20 @@ from hil.vm.types import INT, LINK, Scalar, boolean, f32, f64, i8, i16, i32, i64
 
 # A type's code holds log2 of its size in bits 0 and 1.
 TYPE_CODES: dict[Scalar, int] = {
-    **{u8: 0, u16: 1, u32: 2, u64: 3, i8: 4, i16: 5, i32: 6, i64: 7},
-    **{boolean: 8, f32: 10, f64: 11, INT: 15, pointer: 19, LINK: 23},
+    u8: 0,
+    u16: 1,
+    u32: 2,
+    u64: 3,
+    i8: 4,
+    i16: 5,
+    i32: 6,
+    i64: 7,
+    boolean: 8,
+    f32: 10,
+    f64: 11,
+    INT: 15,
+    pointer: 19,
+    LINK: 23,
 }
 TYPES = {code: type for type, code in TYPE_CODES.items()}
 
@@ -106,12 +118,14 @@ class Op(enum.Enum):
     NEGATE = _spec("iuf", "", "T -- T", "OVERFLOW", "Change the sign")
     ABSOLUTE = _spec("iuf", "", "T -- T", "OVERFLOW", "Drop the sign")
     DIVISOR = _spec("f", "", "T T -- T T", "ZERO", "Fault if the top value is zero")
-    CAST = _spec("biufp", "type", "S -- T", "RANGE", "Convert; integers wrap, a truncated float must fit")
+    CAST = _spec(_NUMBER, "type", "S -- T", "RANGE", "Convert; integers wrap, a truncated float must fit")
     FIT = _spec("biu", "type", "S -- T", "RANGE", "Convert an integer that must fit")
     JUMP = _spec("", "target", "--", "", "Go to an instruction")
     JUMP_IF = _spec("", "target", "bool --", "", "Go there if true")
     JUMP_UNLESS = _spec("", "target", "bool --", "", "Go there if false")
-    NEXT = _spec("", "range", "-- int", "ZERO", "Unless the range has ended, push its next value and skip one")
+    NEXT = _spec(
+        "", "range", "-- int", "ZERO", "Unless the range has ended, push its next value and skip one"
+    )
     CALL = _spec("", "function", "... -- ...", "", "Call an earlier program, pushing a return address")
     ENTER = _spec("", "link", "link --", "", "Keep the return address")
     RETURN = _spec("", "link", "... --", "", "Go back to it")

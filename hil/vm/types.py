@@ -7,6 +7,7 @@ exist only in the compiler, which gives each lane or member a cell of its own.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from hil.errors import ProgramError
@@ -14,11 +15,17 @@ from hil.errors import ProgramError
 if TYPE_CHECKING:
     import numpy as np
 
+    from hil.symbols.types import CType, FunctionType
+
 
 class KernelBase:
     """What `hil.Kernel` derives from, so that the compiler knows it without importing the device layer."""
 
     __slots__ = ()
+
+    @property
+    def _type(self) -> FunctionType:
+        raise NotImplementedError
 
 
 class PointerBase:
@@ -35,6 +42,7 @@ class Scalar:
     kind: str  # NumPy's letters b, i, u and f; p for a pointer, l for a return address
     size: int
     weak: bool = False
+    target: CType | None = field(default=None, compare=False)  # what a pointer points to, if that is known
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -64,7 +72,7 @@ class Array:
 
     element: Scalar
     length: int | None = field(default=None, compare=False)
-    roots: frozenset[str] = field(default=frozenset(), compare=False)  # the parameters it may be a view of
+    roots: frozenset[str] = field(default=frozenset(), compare=False)  # the arrays it may be a view of
 
     def __repr__(self) -> str:
         return f"{self.element}[:]"
@@ -86,11 +94,11 @@ Path = tuple[str | int, ...]
 class Struct:
     """A C struct by value, as its scalar members."""
 
-    name: str = field(compare=False)
     members: tuple[tuple[Path, Scalar], ...]
+    ctype: CType = field(compare=False)
 
     def __repr__(self) -> str:
-        return self.name
+        return self.ctype.name
 
 
 @dataclass(frozen=True, repr=False)
@@ -126,7 +134,7 @@ def element_for(kind: str, size: int) -> Scalar | None:
 
 def stored(type: Scalar) -> Scalar:
     """The type as the VM has it. Only `int` stays weak there, since its overflow is a fault."""
-    return {FLOAT: f64, BOOL: boolean}.get(type, type)
+    return {"f": f64, "b": boolean}.get(type.kind, type) if type.weak else type
 
 
 def strong(type: Scalar) -> Scalar:
@@ -143,6 +151,7 @@ def holds(wide: Scalar, narrow: Scalar) -> bool:
     return limits(wide)[0] <= limits(narrow)[0] and limits(narrow)[1] <= limits(wide)[1]
 
 
+@cache
 def promote(a: Scalar, b: Scalar) -> Scalar:
     import numpy as np
 

@@ -1,0 +1,333 @@
+"""The type of every expression and variable.
+
+A variable has one type. It is weak while only Python's own numbers are assigned to it, so `total = 0` followed
+by `total += xs[i]` gives it the elements' type, as in NumPy. That takes several passes over the assignments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from hil.errors import ProgramError
+from hil.symbols.types import CType, FunctionType, VoidType
+from hil.vm import cvalues, ir
+from hil.vm import types as t
+from hil.vm.affine import constant, distance
+from hil.vm.diagnostics import Mistake, located
+from hil.vm.types import Array, Scalar, Struct, Type, Vector
+
+MAX_LANES = 64
+STRING = "<string>"  # the root of every string constant
+ARITHMETIC = ("+", "-", "*", "/", "//", "%", "min", "max")
+BITWISE = ("&", "|", "^", "<<", ">>")
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+
+
+class Callee(NamedTuple):
+    name: str  # under which the device finds the kernel
+    type: FunctionType
+
+
+@dataclass(frozen=True)
+class Held(ir.Expr):
+    """A value that the generator has already computed into slots."""
+
+    type: Type
+    slots: tuple[int, ...]
+
+
+def annotated_type(annotation: Any, what: str) -> Type:
+    """The type that an annotation stands for."""
+    if annotation is None or annotation is type(None):
+        return t.NONE
+    if isinstance(annotation, Scalar | Array | t.Special):
+        return annotation
+    if annotation is bool:
+        return t.boolean
+    if isinstance(annotation, type) and issubclass(annotation, t.KernelBase):
+        return t.kernel
+    if isinstance(annotation, type) and issubclass(annotation, t.PointerBase):
+        return t.pointer
+    raise Mistake(
+        f"{what} is annotated {getattr(annotation, '__name__', annotation)}; use hil.i8 to hil.u64, hil.f32, "
+        "hil.f64, bool, an array such as hil.i32[:], hil.Kernel or hil.Pointer"
+    )
+
+
+def scratch_root(statement: ir.Allocate) -> str:
+    return f"<scratch {id(statement)}>"
+
+
+def number(type: Type) -> Scalar:
+    """The type of a number, or of a vector's lanes."""
+    if isinstance(type, Array) and type.length is None:
+        raise Mistake(f"an array ({type}) is not a number; index it, or take a slice of constant length")
+    element = type.element if isinstance(type, Array | Vector) else type
+    if not isinstance(element, Scalar) or element.kind == "p":
+        raise Mistake(f"expected a number, not {'a call that returns nothing' if type == t.NONE else type}")
+    return element
+
+
+def lane_count(*types: Type) -> int | None:
+    """None if all of `types` are scalars."""
+    counts = {each.lanes for each in types if isinstance(each, Vector)}
+    for array in (each for each in types if isinstance(each, Array)):
+        number(array)
+        counts.add(array.length or 0)
+    if len(counts) > 1:
+        raise Mistake(f"vectors of {' and '.join(map(str, sorted(counts)))} lanes do not go together")
+    return counts.pop() if counts else None
+
+
+def shaped(element: Scalar, lanes: int | None) -> Type:
+    if lanes is None:
+        return element
+    if not isinstance(lanes, int) or not 1 <= lanes <= MAX_LANES:
+        raise Mistake(f"a vector has 1 to {MAX_LANES} lanes, not {lanes}; use a loop")
+    return Vector(element, lanes)
+
+
+def operand_type(op: str, left: Scalar, right: Scalar) -> Scalar:
+    """The type in which a binary operation is done, and so that of its result."""
+    type = t.promote(left, right)
+    if op not in ARITHMETIC + BITWISE:
+        raise Mistake(f"there is no operator {op!r}")
+    if op in BITWISE and type.kind == "f":
+        raise Mistake(f"{op} needs integers of a common type, not {left} and {right}; cast one of them")
+    if op == "/" and type.kind != "f":
+        return t.FLOAT if type.weak else t.f64
+    if type.kind != "b" or op in ("&", "|", "^", "min", "max"):
+        return type
+    if type.weak:
+        return t.INT
+    if op == "-":
+        raise Mistake("NumPy does not subtract bools; use ^, or cast them")
+    return type if op in ("+", "*") else t.i8
+
+
+def join(a: Type, b: Type) -> Type:
+    """The type that can stand for either. Where there is none, `a`: the generator then reports `b`."""
+    if isinstance(a, Array) and isinstance(b, Array):
+        return Array(a.element, a.length if a.length == b.length else None, a.roots | b.roots)
+    if isinstance(a, Vector) and isinstance(b, Vector):
+        return Vector(t.promote(a.element, b.element), a.lanes)
+    if isinstance(a, Scalar) and isinstance(b, Scalar):
+        if "p" in (a.kind, b.kind):
+            return b if a == b and a.target is None else a
+        return t.promote(a, b)
+    return a
+
+
+class Types:
+    """The types in one program, for one choice of kernels."""
+
+    def __init__(self, parameters: Mapping[str, Type], kernels: Mapping[str, Callee]) -> None:
+        self.declared = dict(parameters)
+        self.variables = dict(parameters)
+        self._kernels = kernels
+
+    def infer(self, body: ir.Statement) -> None:
+        bindings = [node for node in ir.walk(body) if isinstance(node, ir.Assign | ir.For | ir.Allocate)]
+        for node in bindings:
+            if isinstance(node, ir.Assign) and node.type is not None:
+                with located(node.source):
+                    if self.declared.setdefault(node.name, node.type) != node.type:
+                        raise Mistake(f"{node.name} is already declared as {self.declared[node.name]}")
+        self.variables = dict(self.declared)
+        for _ in range(2 * len(bindings) + 2):
+            found = dict(self.declared)
+            for node in bindings:
+                # The generator meets the same mistake, once the types have settled.
+                with suppress(Mistake, ProgramError):
+                    type = self._bound_type(node)
+                    if not isinstance(self.declared.get(node.name), Scalar):
+                        found[node.name] = join(found.get(node.name, type), type)
+                    self.variables.setdefault(node.name, type)
+            settled = _details(found) == _details(self.variables)
+            self.variables = found
+            if settled:
+                return
+
+    def _bound_type(self, node: ir.Assign | ir.For | ir.Allocate) -> Type:
+        if isinstance(node, ir.Allocate):
+            return Array(node.element, constant(node.length), frozenset([scratch_root(node)]))
+        return t.INT if isinstance(node, ir.For) else self.of(node.value)
+
+    @contextmanager
+    def binding(self, name: str, type: Type) -> Iterator[None]:
+        outer = self.variables
+        self.variables = {**outer, name: type}
+        try:
+            yield
+        finally:
+            self.variables = outer
+
+    def callee(self, expr: ir.Expr) -> Callee:
+        if isinstance(expr, ir.Var) and expr.name in self._kernels:
+            return self._kernels[expr.name]
+        if isinstance(expr, ir.Const) and isinstance(expr.value, t.KernelBase):
+            return Callee(f"<{id(expr.value)}>", expr.value._type)
+        raise Mistake(f"expected a kernel, not {self.of(expr)}")
+
+    def of(self, expr: ir.Expr) -> Type:
+        if not isinstance(expr, ir.Expr):
+            raise Mistake(f"expected an IR expression, not {expr!r}")
+        with located(expr.source):
+            return self._of(expr)
+
+    def _of(self, expr: ir.Expr) -> Type:
+        match expr:
+            case Held():
+                return expr.type
+            case ir.Const():
+                return _constant_type(expr)
+            case ir.Var(name):
+                if name not in self.variables:
+                    raise Mistake(f"{name} is read before it is assigned")
+                return self.variables[name]
+            case ir.Let(name, value, body):
+                with self.binding(name, self.of(value)):
+                    return self.of(body)
+            case ir.Load():
+                return self._loaded(expr)
+            case ir.Slice():
+                return self._sliced(expr)
+            case ir.Length(array):
+                self.array(array)
+                return t.INT
+            case ir.Call(ir.Function() as function):
+                return annotated_type(function.result, f"the result of {function.name}")
+            case ir.Call(ir.Expr() as callee):
+                return cvalues.type_for(self.callee(callee).type.result)
+            case ir.Binary(op, left, right):
+                a, b = self.of(left), self.of(right)
+                return shaped(operand_type(op, number(a), number(b)), lane_count(a, b))
+            case ir.Unary(op, value):
+                a = self.of(value)
+                return shaped(_unary_type(op, number(a)), lane_count(a))
+            case ir.Compare(op, left, right):
+                a, b = self.of(left), self.of(right)
+                if op not in COMPARISONS:
+                    raise Mistake(f"there is no comparison {op!r}")
+                if a == b == t.pointer and op in ("==", "!="):
+                    return t.BOOL
+                return shaped(t.BOOL if t.promote(number(a), number(b)).weak else t.boolean, lane_count(a, b))
+            case ir.And(left, right) | ir.Or(left, right):
+                return self._either(self.of(left), self.of(right))
+            case ir.Not():
+                return t.BOOL
+            case ir.Cast(Scalar(kind="b" | "i" | "u" | "f") as type, value):
+                a = self.of(value)
+                if a != t.pointer or type.kind != "b":
+                    number(a)
+                return shaped(type, lane_count(a))
+            case ir.Select(condition, then, otherwise):
+                test, a, b = self.of(condition), self.of(then), self.of(otherwise)
+                if lane_count(test) is None:
+                    return self._either(a, b)
+                return shaped(t.promote(number(a), number(b)), lane_count(test, a, b))
+            case ir.Ramp(base, stride, lanes):
+                return shaped(operand_type("+", self.scalar(base), self.scalar(stride)), lanes)
+            case ir.Broadcast(value, lanes):
+                return shaped(self.scalar(value), lanes)
+            case ir.Record():
+                raise Mistake("a dict, list or tuple can only be a kernel's struct argument")
+        raise Mistake(f"{expr!r} is not a valid expression")
+
+    def scalar(self, expr: ir.Expr) -> Scalar:
+        type = self.of(expr)
+        if isinstance(type, Array | Vector):
+            raise Mistake(f"expected one number, not {type}")
+        return number(type)
+
+    def array(self, expr: ir.Expr) -> Array:
+        type = self.of(expr)
+        if not isinstance(type, Array):
+            raise Mistake(f"expected an array, not {type}")
+        return type
+
+    def place(self, expr: ir.Expr) -> tuple[ir.Expr, CType, int] | None:
+        """For `p["taps"][2]`, where `p` is a pointer: `p`, and the C type and offset of what is selected."""
+        if not isinstance(expr, ir.Load):
+            return None
+        key = expr.index.value if isinstance(expr.index, ir.Const) else None
+        outer = self.place(expr.array)
+        if outer is None or cvalues.scalar_for(outer[1]):
+            type = self.of(expr.array)
+            if not isinstance(type, Scalar) or type != t.pointer:
+                return None
+            if type.target is None or isinstance(type.target, VoidType):
+                raise Mistake("this pointer has no type to read")
+            if key == 0:
+                return expr.array, type.target, 0
+            if not isinstance(key, str):
+                raise Mistake('a pointer has no length: read p[0] or p["member"], or pass an array')
+            outer = expr.array, type.target, 0
+        if key is None:
+            raise Mistake("a member of a C object is selected by a constant")
+        ctype, offset = cvalues.part(outer[1], key)
+        return outer[0], ctype, outer[2] + offset
+
+    def _loaded(self, expr: ir.Load) -> Type:
+        if place := self.place(expr):
+            return cvalues.type_for(place[1])
+        whole = self.of(expr.array)
+        if isinstance(whole, Array):
+            return shaped(whole.element, lane_count(self.of(expr.index)))
+        if not isinstance(whole, Vector | Struct):
+            raise Mistake(f"{whole} cannot be indexed")
+        if not isinstance(expr.index, ir.Const):
+            raise Mistake(f"a part of {whole} is selected by a constant")
+        if isinstance(whole, Struct):
+            return cvalues.type_for(cvalues.part(whole.ctype, expr.index.value)[0])
+        if constant(expr.index) not in range(-whole.lanes, whole.lanes):
+            raise Mistake(f"{whole} has no lane {expr.index.value!r}")
+        return whole.element
+
+    def _sliced(self, expr: ir.Slice) -> Array:
+        whole = self.array(expr.array)
+        # A negative constant counts from the end, whose place need not be known for `xs[-4:]`.
+        end = ir.Var("<end>") if whole.length is None else ir.Const(whole.length)
+        start, stop = (
+            ir.Binary("+", end, bound) if (constant(bound) or 0) < 0 else bound
+            for bound in (expr.start or ir.Const(0), expr.stop or end)
+        )
+        return replace(whole, length=distance(start, stop))
+
+    @staticmethod
+    def _either(a: Type, b: Type) -> Type:
+        if a == b and isinstance(a, Scalar | Array | Struct):
+            return join(a, b)
+        return shaped(t.promote(number(a), number(b)), lane_count(a, b))
+
+
+def _details(variables: Mapping[str, Type]) -> dict[str, object]:
+    return {name: vars(type) for name, type in variables.items()}
+
+
+def _constant_type(expr: ir.Const) -> Type:
+    match expr.value:
+        case t.KernelBase():
+            return t.kernel
+        case None:
+            return t.pointer
+        case str() | bytes():
+            return Array(t.u8, None, frozenset([STRING]))
+        case bool() | int() | float() if expr.type in t.ELEMENTS:
+            return expr.type
+        case bool() | int() | float() if expr.type is None:
+            return t.FLOAT if isinstance(expr.value, float) else t.BOOL if type(expr.value) is bool else t.INT
+    raise Mistake(f"{expr!r} is not a valid constant")
+
+
+def _unary_type(op: str, type: Scalar) -> Scalar:
+    if op not in ("+", "-", "~", "abs"):
+        raise Mistake(f"there is no operator {op!r}")
+    if type == t.BOOL:
+        return t.INT
+    if (op == "~" and type.kind == "f") or (op in "+-" and type.kind == "b"):
+        raise Mistake(f"unary {op} is not defined for {type}")
+    return type

@@ -1,0 +1,237 @@
+"""Timeouts, budgets, cancelling, progress and wrong arguments, in batches and programs."""
+
+import io
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import hil
+from hil import _progress
+from hil.vm import Bytecode
+from tests.vm.helpers import define
+from tests.vm.native import FIXTURES
+
+
+@pytest.fixture(scope="module", params=["host", "qemu-cortex-m0", "qemu-cortex-m3", "virtual-nrf52840"])
+def connected(request):
+    with hil.connect(request.param) as device:
+        yield device, device.load(FIXTURES / "kernels.c", FIXTURES / "grids.c")
+
+
+@pytest.fixture
+def device(connected):
+    connected[0].timeout_s = 10
+    return connected[0]
+
+
+@pytest.fixture
+def fw(connected, device):
+    assert connected[1].add(1, 2) == 3
+    return connected[1]
+
+
+@pytest.fixture(scope="module")
+def host():
+    with hil.connect("host") as device:
+        yield device, device.load(FIXTURES / "kernels.c", FIXTURES / "grids.c")
+
+
+@hil.program
+def forever(limit: hil.u8) -> hil.u8:
+    turns = hil.u8(0)
+    while turns <= limit:
+        turns |= 5
+    return turns
+
+
+@hil.program
+def call(kernel: hil.Kernel, x: hil.i32) -> hil.i32:
+    return kernel(x, 6)
+
+
+HANGS = {
+    r"hang_on\(x=6, bad=6\), the case at index 6": lambda device, fw: fw.hang_on.map(range(9), 6),
+    r"thread \(1, 0, 0\) of block \(2, 0, 0\)": lambda device, fw: fw.hang_in_thread.launch(
+        5, grid=4, block=2
+    ),
+    r"forever\(\) at .*test_control.py:\d+ .*turns = 5": lambda device, fw: device.run_program(forever, 9),
+}
+
+
+@pytest.mark.parametrize("place", HANGS, ids=["map", "launch", "program"])
+def test_a_timeout_says_where(device, fw, place):
+    device.timeout_s = 0.5
+    with pytest.raises(hil.DeviceTimeout, match=place):
+        HANGS[place](device, fw)
+
+
+@pytest.mark.parametrize("place", HANGS, ids=["map", "launch", "program"])
+def test_a_budget_says_where(device, fw, place):
+    with (
+        device.budget(cycles=50_000, instructions=50_000, ns=2e8),
+        pytest.raises(hil.BudgetExceeded, match=place),
+    ):
+        HANGS[place](device, fw)
+
+
+def test_a_budget_is_for_each_case(device, fw):
+    with device.budget(cycles=5000, instructions=5000, ns=1e9):
+        assert fw.spin.map([100] * 100).tolist() == [100] * 100
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        *list(HANGS.values())[1:],
+        lambda device, fw: fw.tally.map(np.zeros(1, np.uint32), np.broadcast_to(np.uint8(0), 10**11)),
+    ],
+    ids=["launch", "program", "many chunks"],
+)
+def test_cancel(device, fw, work):
+    done = threading.Event()
+
+    def keep_cancelling():
+        while not done.wait(0.05):
+            device.cancel()
+
+    thread = threading.Thread(target=keep_cancelling)
+    thread.start()
+    try:
+        with pytest.raises(hil.Cancelled):
+            work(device, fw)
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_the_timeout_is_for_each_case(device, fw):
+    """The slow cases come last, where no estimate from the earlier ones could foresee them."""
+    turns = 1000
+    while (began := time.monotonic()) and fw.spin(turns) and time.monotonic() - began < 0.01:
+        turns *= 2
+    device.timeout_s = 0.8
+    cases = [0] * 100 + [turns] * 90
+    assert fw.spin.map(cases).tolist() == cases
+
+
+def test_an_abandoned_launch_leaves_no_grid_behind(host):
+    _, fw = host
+    with pytest.raises(ZeroDivisionError):
+        fw.call_back.launch(lambda: 1 / 0, grid=2, block=3)
+    assert (fw.thread_count(), fw.sum_in_workspace(1)) == (1, -1)
+
+
+def test_a_batch_inside_a_batch(host):
+    _, fw = host
+    assert fw.apply.map(lambda a, b: int(fw.add.map(range(a), b).sum()), [2, 3]).tolist() == [5, 12]
+
+
+def test_a_module_shares_the_grid_with_its_image(device, fw, tmp_path):
+    source = tmp_path / "extra.c"
+    source.write_text(
+        "#include <hil.h>\nuint32_t thread_count(void);\n"
+        "void both(uint32_t *out) { out[hil_block_idx.x] = thread_count(); }\n"
+    )
+    out = np.zeros(3, np.uint32)
+    device.load_module(source).both.launch(out, grid=3, block=2)
+    assert out.tolist() == [6, 6, 6]
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"grid": 0}, {"grid": (1, 1, 1, 1)}, {"block": 1.0}, {"block": ()}, {"shared_bytes": -1}],
+    ids=str,
+)
+def test_bad_launch_sizes(host, sizes):
+    with pytest.raises(hil.ArgumentError, match=f"{next(iter(sizes))}=.* must be"):
+        host[1].thread_count.launch(**{"grid": 1, "block": 1} | sizes)
+
+
+def test_too_much_shared_memory(host):
+    with pytest.raises(hil.OutOfMemory, match="shared memory"):
+        host[1].thread_count.launch(grid=1, block=1, shared_bytes=2**31 - 1)
+
+
+@hil.program
+def clear(xs: hil.i16[:], value: hil.i16):
+    xs[:] = value
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ((np.zeros(2, np.int16),), r"takes 2 argument\(s\) \(xs, value\), and got 1"),
+        ((np.zeros(2, np.int32), 1), r"int32, but i16\[:\] needs int16"),
+        ((np.zeros((2, 2), np.int16), 1), "has one dimension"),
+        (([1, 2], 1), "pass a NumPy array or a Buffer"),
+        ((np.zeros(2, np.int16), 40000), "value=40000 does not fit"),
+        ((np.frombuffer(b"1234", np.int16), 1), "cannot take the change"),
+    ],
+)
+def test_bad_program_arguments(host, args, message):
+    with pytest.raises(hil.ArgumentError, match=message):
+        host[0].run_program(clear, *args)
+
+
+def test_a_strided_array_is_copied_back(host):
+    xs = np.zeros(5, np.int16)
+    host[0].run_program(clear, xs[::-2], -7)
+    assert xs.tolist() == [-7, 0, -7, 0, -7]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fw.add(1)", "takes 2 arguments, not 1"),
+        ("fw.add(1, c=2)", "no parameter c"),
+        ("fw.add(1, 0.5)", "b of .* is int32_t, which does not take float"),
+        ("fw.negate8(128)", "128 does not fit i8"),
+        ("fw.fill(xs, 1, 1)", "is an array of int16, but int32_t needs int32"),
+        ("fw.fill(0, 1, 1)", "give an array, a slice, a pointer or None"),
+        ("fw.fill(p, 1, 1)", "does not take a pointer to struct counter"),
+        ("fw.flip(p)", "does not take struct counter"),
+        ("fw.flip({'x': 1})", "needs exactly"),
+        ("fw.apply(fw.halve, 1)", "does not take a kernel of type"),
+        ("t = fw.fill(None, 0, 0)", "a call that returns nothing"),
+        ("t = p['nothing']", "has no member 'nothing'"),
+        ("t = p[1]", "a pointer has no length"),
+    ],
+)
+def test_bad_kernel_calls(host, line, message):
+    device, fw = host
+    program = define(f"@program\ndef f(xs: i16[:], p: hil.Pointer):\n    {line}\n", fw=fw)
+    with pytest.raises(hil.ProgramError, match=f".py:3: .*{message}"):
+        device.run_program(program, np.zeros(1, np.int16), device.new("struct counter"))
+
+
+def test_saved_bytecode_runs_with_kernels_of_the_same_type(host, device, fw):
+    saved = Bytecode.from_bytes(call.compile(kernel=host[1].crash_on).to_bytes())
+    assert device.run_program(saved, fw.add, 1) == 7
+    with pytest.raises(hil.ArgumentError, match=r"compiled for int32_t\(int32_t, int32_t\)"):
+        device.run_program(saved, fw.halve, 1)
+    with pytest.raises(hil.ArgumentError, match="on another device"):
+        device.run_program(saved, host[1].add, 1)
+
+
+class Screen(io.StringIO):
+    def __init__(self, is_terminal):
+        super().__init__()
+        self.isatty = lambda: is_terminal
+        self.drawn = threading.Event()
+
+    def write(self, text):
+        if "apply.map" in text:
+            self.drawn.set()
+        return super().write(text)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_on_a_terminal_only(host, monkeypatch, is_terminal):
+    screen = Screen(is_terminal)
+    monkeypatch.setattr("sys.stderr", screen)
+    monkeypatch.setattr(_progress, "DELAY_S", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    drawn = host[1].apply.map(lambda a, b: int(screen.drawn.wait(8 if is_terminal else 0.2)), [0])
+    assert (drawn[0], bool(screen.getvalue())) == (is_terminal, is_terminal)

@@ -1,0 +1,53 @@
+"""The same arithmetic on each kind of CPU, and batches that are far larger than its RAM."""
+
+import numpy as np
+import pytest
+
+import hil
+from hil.vm import ir
+from tests.vm.helpers import (
+    UFUNCS,
+    all_pairs,
+    assert_as_numpy,
+    assert_same,
+    check_operator,
+    edge_values,
+    elementwise,
+)
+from tests.vm.native import FIXTURES
+from tests.vm.random_programs import RandomProgram
+
+
+def test_random_programs(each_device):
+    for seed in range(1000, 1012):
+        program = RandomProgram(seed)
+        assert_as_numpy(each_device, program.source, *program.arguments())
+
+
+@pytest.mark.parametrize("type", [hil.i32, hil.i64, hil.u64, hil.f32, hil.f64], ids=repr)
+def test_operators(each_device, type):
+    a, b = all_pairs(type, type)
+    for op in sorted(UFUNCS.keys() - {"&", "|", "^", "<=", ">=", "=="}):
+        check_operator(each_device, op, a, b)
+
+
+def test_conversions_to_floats(each_device):
+    for type, to in [(hil.i64, hil.f32), (hil.u64, hil.f32), (hil.u64, hil.f64), (hil.f64, hil.f32)]:
+        values = edge_values(type)
+        actual = np.zeros(len(values), to.dtype)
+        each_device.run_program(elementwise(lambda x, to=to: ir.Cast(to, x), [type], to), values, actual)
+        with np.errstate(over="ignore"):
+            assert_same(actual, values.astype(to.dtype), f"{type} to {to}")
+
+
+def test_subtraction_that_borrows_across_the_exponent(each_device):
+    rng = np.random.default_rng(6)
+    small = rng.uniform(1, 2, 250) * 2.0 ** rng.integers(-35, -30, 250)
+    check_operator(each_device, "-", np.ones(250), small)
+
+
+def test_a_million_cases_in_16_kib():
+    with hil.connect("qemu-cortex-m0") as device:
+        fw = device.load(FIXTURES / "kernels.c", FIXTURES / "grids.c")
+        xs = np.random.default_rng(7).integers(-128, 128, 1_000_000, np.int8)
+        assert np.array_equal(fw.negate8.map(xs), -xs)
