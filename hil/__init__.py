@@ -31,6 +31,12 @@ from hil.errors import (
 if TYPE_CHECKING:
     from hil.abi.encoder import TargetDataLayoutEncoder
     from hil.backends.base import LowLevelDevice
+    from hil.checks.close import assert_close
+    from hil.checks.conformance import conformance
+    from hil.checks.fixed import from_q, to_q
+    from hil.checks.generators import exhaustive, sampled
+    from hil.checks.memory import assert_memory
+    from hil.checks.ulp import ulp_distance
     from hil.device.buffer import Buffer
     from hil.device.device import Device
     from hil.device.image import Image
@@ -45,6 +51,12 @@ if TYPE_CHECKING:
 _HOMES = {
     "abi.encoder": "TargetDataLayoutEncoder",
     "backends.base": "LowLevelDevice",
+    "checks.close": "assert_close",
+    "checks.conformance": "conformance",
+    "checks.fixed": "from_q to_q",
+    "checks.generators": "exhaustive sampled",
+    "checks.memory": "assert_memory",
+    "checks.ulp": "ulp_distance",
     "device.device": "Device",
     "device.image": "Image",
     "device.kernel": "Kernel",
@@ -61,8 +73,9 @@ __all__ = [
     "ArgumentError", "BreakpointNotReached", "BudgetExceeded", "Buffer", "BuildError", "Cancelled", "Device",
     "DeviceFault", "DeviceLost", "DeviceTimeout", "DeviceUnavailable", "HilError", "Image", "Kernel",
     "LowLevelDevice", "MemoryCorruption", "OutOfMemory", "Pointer", "ProgramError", "Run", "StaleHandle",
-    "SymbolError", "TargetDataLayoutEncoder", "TargetError", "Unsupported", "connect", "f32", "f64", "i8",
-    "i16", "i32", "i64", "program", "u8", "u16", "u32", "u64", "written",
+    "SymbolError", "TargetDataLayoutEncoder", "TargetError", "Unsupported", "assert_close",
+    "assert_memory", "conformance", "connect", "exhaustive", "f32", "f64", "from_q", "i8", "i16", "i32",
+    "i64", "program", "sampled", "to_q", "u8", "u16", "u32", "u64", "ulp_distance", "written",
 ]  # fmt: skip
 
 

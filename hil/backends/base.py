@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -238,6 +238,17 @@ class DebugDevice(LowLevelDevice):
         False where that is wall-clock time, or cannot be done: the caller then uses `halt`.
         """
         return False
+
+    def trace(self, addresses: Collection[int]) -> bool:
+        """Until the next reset, note at least whether the code at these addresses runs, if it can."""
+        return False
+
+    def traced(self) -> list[tuple[int, int]]:
+        """The (start, end) of the code entered since the last call, oldest first. Works in any state.
+
+        Code that has been reported may be left out.
+        """
+        return []
 
     def serve_debugger(self) -> AbstractContextManager[str]:
         """Yield a "host:port" where a user's gdb can attach to the halted core."""

@@ -21,6 +21,7 @@ _VTOR = 0xE000ED08
 def reset(core: Core, firmware: Firmware, *, flash: bool) -> None:
     """Leave the core halted at the firmware's first instruction."""
     debug = core.debug
+    core.quiesce()  # far quicker than halting a runtime that sleeps
     core.forget()
     core.breakpoints.clear()
     if debug is None:

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from hil.device import guards, wire
 from hil.device.arena import Block
@@ -52,8 +52,8 @@ class Request:
         self.const_ranges: list[tuple[int, int, str, Block]] = []
         self._boot = session.boot
         self._arena = session.arena
-        self._size = self._body_size = self._reply_end = self._table = self._guard_count = 0
-        self._tail: list[object] | None = None
+        self.size = self._body_size = self._reply_end = self.table = self._guard_count = 0
+        self._tail: list[Any] | None = None
         if session.core.debug is not None:
             session.core.flow.begin_operation()
 
@@ -91,7 +91,7 @@ class Request:
         self._guard_count = len(pieces) + len(self.const_ranges)
         size = offset + wire.GUARD.size * self._guard_count
         self.address = address = self._arena.take(size, "the arguments of the call")
-        self._size, self.body_address, self._table = size, address + _HEADER_SIZE, address + offset
+        self.size, self.body_address, self.table = size, address + _HEADER_SIZE, address + offset
         for piece in pieces:
             piece.address += address
         self.arguments.fix_addresses()
@@ -124,17 +124,21 @@ class Request:
         arena = self._arena
         flags = wire.STAY * stay | wire.GUARDED * (self.guard_bytes > 0)
         header = wire.HEADER.pack(
-            op, flags, self._guard_count, self._table, arena.table, *arena.hand_over_spent(), meter_address
+            op, flags, self._guard_count, self.table, arena.table, *arena.hand_over_spent(), meter_address
         )
         tail, self._tail = self._tail, None  # a second run finds the arguments there
         gap = self._body_size - len(body)
         write = self.session.memory.write
         if tail and gap <= 256:
-            write(self.address, b"".join([header, body, bytes(gap), *tail]))  # type: ignore[list-item]
+            write(self.address, b"".join([header, body, bytes(gap), *tail]))
             return
         write(self.address, header + body)
         if tail:
-            write(self.body_address + self._body_size, b"".join(tail))  # type: ignore[arg-type]
+            write(self.body_address + self._body_size, b"".join(tail))
+
+    def blank(self) -> bytes:
+        """All of its bytes but the header and the body, before it has been sent."""
+        return b"".join([bytes(_HEADER_SIZE + self._body_size), *(self._tail or ())])
 
     def judge(self, reply: bytes, meter: Meter | None = None) -> None:
         status, detail = wire.STATUS.unpack_from(reply)
@@ -166,27 +170,27 @@ class Request:
 
     def const_checksums(self) -> list[int]:
         """What the runtime found for `const_ranges` before the operation."""
-        start = self._table + wire.GUARD.size * len(self.arguments.pieces)
+        start = self.table + wire.GUARD.size * len(self.arguments.pieces)
         table = self.session.memory.read(start, wire.GUARD.size * len(self.const_ranges))
         return [entry[-1] for entry in wire.GUARD.iter_unpack(table)]
 
     def make_pointer(self, address: int, ctype: PointerType) -> Pointer:
         """For a pointer that the call returned."""
-        spent = self.address <= address < self.address + self._size
+        spent = self.address <= address < self.address + self.size
         return Pointer(address, ctype, self.session, _SPENT if spent else self._boot)
 
     def close(self) -> None:
-        if not self._size or not self._boot.alive:
+        if not self.size or not self._boot.alive:
             return
-        size, self._size = self._size, 0
+        size, self.size = self.size, 0
         if self.arguments.pieces and self.guard_bytes:
             with self.session.doing("poisoning the arguments"):
                 self._arena.retire(self.address, size)
         else:
             self._arena.heap.give(self.address, size)
 
-    def _encode_tail(self) -> list[object]:
-        parts: list[object] = []
+    def _encode_tail(self) -> list[Any]:
+        parts: list[Any] = []
         table = []
         at, width = self.body_address + self._body_size, self.guard_bytes
         for index, piece in enumerate(self.arguments.pieces):
@@ -198,7 +202,7 @@ class Request:
             checked = piece.access is Access.FROZEN or (piece.access is Access.CONST and width > 0)
             table.append(wire.GUARD.pack(piece.address, piece.size, width, pattern, checked, 0))
         table += [wire.GUARD.pack(address, size, 0, 0, True, 0) for address, size, _, _ in self.const_ranges]
-        return parts + table  # type: ignore[operator, no-any-return, unused-ignore]
+        return parts + table
 
     def _refuse_if_staged(self, address: int, place: str) -> None:
         for piece in self.arguments.pieces:

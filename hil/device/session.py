@@ -17,6 +17,7 @@ from hil.device import boot
 from hil.device.arena import DEFAULT_GUARD_BYTES, Arena, Block
 from hil.device.clock import Measurement, Timing
 from hil.device.core import DEFAULT_TIMEOUT_S, Core
+from hil.device.coverage import Tracer
 from hil.device.diagnosis import diagnose
 from hil.device.firmware import Firmware, bare
 from hil.device.flow import Derailed
@@ -90,6 +91,7 @@ class Session:
         self.preferred: Callable[[], Binding | None] = lambda: None
         self.interceptor = Interceptor(self)
         self.timing = Timing()
+        self.tracer = Tracer()
         self.measurements: list[tuple[str, int, Measurement]] = []
         self.boot = Lease()
         self.test = 0
@@ -208,6 +210,7 @@ class Session:
 
     def place_code(self, elf: ElfFile) -> None:
         boot.place_code(self.core, elf)
+        self.tracer.follow(self.core, self.tables)
         if self.core.debug and self.core.debug.loads_objects:
             self._flashed = None  # a reset would load the module again
 
@@ -256,6 +259,8 @@ class Session:
                 error = diagnose(self, error, what)
             except DeviceLost as lost:
                 error = lost
+            frames = getattr(error, "backtrace", ())
+            self.tracer.collect(stopped_at=frames[0].pc if frames else None)
             self.core.forget()
             error.args = (f"{error}\n{REBOOT_NOTE}",)
         elif isinstance(error, DeviceFault | DeviceTimeout) and self.core.debug is None and self.boot.alive:
@@ -299,6 +304,7 @@ class Session:
         if self._connected:
             self._connected = False
             self.output.detach()
+            self.tracer.stop()
             with contextlib.suppress(HilError):
                 self.core.backend.close()
 
@@ -324,6 +330,7 @@ class Session:
             self._runtime_flashed = self._runtime_flashed and flashed is firmware
             self.output.restart(firmware, was_reset=not attach)
             boot.watch(core, firmware)
+            self.tracer.follow(core, self.tables)
             self.boot = Lease()
             try:
                 self.interceptor.on_boot()
