@@ -61,6 +61,14 @@ def test_systick_wakes_wfi(bare):
     assert bare.call("sleep_for", 20, 20_000) == 20
 
 
+def test_systick_wakes_wfe(bare):
+    assert bare.call("wait_for_events", 3) == 3
+
+
+def test_a_masked_interrupt_wakes_wfi_without_being_taken(bare):
+    assert bare.call("sleep_masked") == 0x01
+
+
 @pytest.mark.parametrize("misalignment", [0, 4])
 @pytest.mark.parametrize(("fp", "exc_return", "size"), [(0, 0xFFFFFFFD, 0x20), (77, 0xFFFFFFED, 0x68)])
 def test_svc_stacks_on_the_process_stack(bare, misalignment, fp, exc_return, size):

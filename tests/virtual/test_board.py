@@ -129,6 +129,25 @@ def test_the_uart_carries_every_byte_value(bare, board):
         assert port.read(len(data) + 2) == data + b"ok"
 
 
+def test_serial_input_interrupts_a_sleeping_core(bare, board):
+    with serial.Serial(board.serial_port) as port:
+        bare.enter("await_digits", 0x4711)
+        bare.backend.resume()
+        assert not bare.backend.wait(0)
+        port.write(b"4711")
+        assert bare.backend.wait(TIMEOUT_S)
+    assert bare.register("pc") == bare["done"]
+
+
+def test_a_bkpt_with_no_debugger_is_a_hard_fault(board):
+    with PyocdDevice(target_on(board)) as backend:
+        bare = Bare(backend)
+        bare.enter("add")
+    with PyocdDevice(target_on(board)) as backend:
+        hfsr = int.from_bytes(backend.read(0xE000ED2C, 4), "little")
+        assert (backend.why_halted().pc, hfsr) == (bare["fault_handler"], 1 << 31)
+
+
 def test_ram_faults_show_to_the_core_and_to_the_probe(bare, board):
     start = RAM + 0x20000
     board.stick_data_bit(9, 1, start, 256)
@@ -194,9 +213,9 @@ def test_two_devices_get_a_private_board_each():
 
 
 def test_a_private_board_ends_with_a_killed_owner():
-    script = "from hil.virtual.client import find_board as f; import os; print(f('private')._folder, flush=True); input()"
+    script = "from hil.virtual.client import find_board; print(find_board('private')._folder); input()"
     with subprocess.Popen(
-        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as owner:
         folder = Path(os.fsdecode(owner.stdout.readline().strip()))
         assert list(folder.glob("*.sock"))

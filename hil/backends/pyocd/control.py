@@ -112,12 +112,17 @@ class Control:
         """Queue a look at DHCSR."""
         self._link.expect_word(_DHCSR, self._note_running if self.running else self._note_halted)
 
+    def check_not_reset(self) -> None:
+        """For a caller that has not asked why the core halted, and so knows of no reset."""
+        self.check_status()
+        self._link.flush()
+        if self.was_reset and not self.running:
+            raise self._unexpected_reset()
+
     def prefetch(self) -> None:
-        """Queue what `jump` needs to know."""
-        if self.running:
+        """Queue a look at DHCSR, and at what `jump` needs to know."""
+        if self.running or not self._fetch([self._selectors["xpsr"]]):
             self.check_status()
-        else:
-            self._fetch([self._selectors["xpsr"]], or_check=True)
 
     def has_register(self, name: str) -> bool:
         return name in self._selectors or name in _SPECIAL_SHIFTS
@@ -151,14 +156,12 @@ class Control:
             raise Unsupported(f"the {self._core.name} has no register called {name}")
         return int(self._selectors.get(name, _SPECIAL))
 
-    def _fetch(self, selectors: Iterable[int], or_check: bool = False) -> bool:
+    def _fetch(self, selectors: Iterable[int]) -> bool:
         missing = [selector for selector in dict.fromkeys(selectors) if selector not in self._values]
         for selector in missing:
             self._link.put_word(_DCRSR, selector)
             self.check_status()
             self._link.expect_word(_DCRDR, functools.partial(self._values.__setitem__, selector))
-        if or_check and not missing:
-            self.check_status()
         return bool(missing)
 
     def _put(self, selector: int, value: int) -> None:

@@ -78,8 +78,13 @@ class PyocdDevice(DebugDevice):
     def read(self, address: int, size: int) -> bytes:
         self._check_range(address, size)
         with self._link.in_use():
-            self._control.prefetch()
-            return self._comparators.hide(address, self._link.read(address, size))
+            if self._link.in_ram(address, size):
+                self._control.prefetch()
+                data = self._link.read(address, size)
+            else:  # unlike RAM, a peripheral's registers would not have outlasted a reset
+                data = self._link.read(address, size)
+                self._control.check_not_reset()
+            return self._comparators.hide(address, data)
 
     def peek(self, address: int, size: int) -> bytes:
         return self.read(address, size)
@@ -97,9 +102,11 @@ class PyocdDevice(DebugDevice):
     def flash(self, chunks: Sequence[tuple[int, bytes]]) -> None:
         for address, data in chunks:
             self._check_range(address, len(data))
-        self.why_halted()  # which the flash algorithm's own halts would hide
-        with self._link.in_use(), self._comparators.lifted():
-            self._flasher.put(chunks)
+        with self._link.in_use():
+            self._control.check_not_reset()
+            self.why_halted()  # which the flash algorithm's own halts would hide
+            with self._comparators.lifted():
+                self._flasher.put(chunks)
 
     def reset(self) -> None:
         with self._link.in_use():
@@ -169,14 +176,14 @@ class PyocdDevice(DebugDevice):
 
     @contextlib.contextmanager
     def serve_debugger(self) -> Iterator[str]:
-        from pyocd.gdbserver import GDBServer
+        from hil.backends.pyocd.gdb_server import HoldingServer
 
         lifted = contextlib.ExitStack()
         with self._link.in_use():
             self._control.halt()
             lifted.enter_context(self._comparators.lifted())
             self._link.flush()
-            server = GDBServer(self._session)
+            server = HoldingServer(self._session, self._session.target.selected_core.core_number)
             server.start()
         try:
             yield f"127.0.0.1:{server.port}"

@@ -167,7 +167,7 @@ class Flasher:
         if mpu_ctrl:
             link.put_word(_MPU_CTRL, 0)
         link.flush()
-        session.subscribe(self._check_not_reset, PyocdTarget.Event.PRE_RUN)
+        session.subscribe(self._check_primask, PyocdTarget.Event.PRE_RUN)
         try:
             yield
         except FlashFailure as error:
@@ -178,14 +178,14 @@ class Flasher:
         else:
             self._hand_back(flashes, ram, mpu_ctrl, registers)
         finally:
-            session.unsubscribe(self._check_not_reset)
+            session.unsubscribe(self._check_primask)
 
     def _hand_back(
         self, flashes: set[Any], ram: dict[tuple[int, int], bytes], mpu_ctrl: int, registers: dict[str, int]
     ) -> None:
         for flash in flashes:
             flash.cleanup()
-        self._check_not_reset()
+        self._check_primask()
         for (address, _), data in ram.items():
             self._link.write(address, data)
         if mpu_ctrl:
@@ -193,7 +193,7 @@ class Flasher:
         self._control.write_registers(registers)
         self._link.flush()
 
-    def _check_not_reset(self, _notification: object = None) -> None:
+    def _check_primask(self, _notification: object = None) -> None:
         """pyOCD's reads of DHCSR swallow the sign of a reset, but a reset also clears PRIMASK."""
         self._control.forget_registers()
         if not self._control.read_registers(["primask"])["primask"]:

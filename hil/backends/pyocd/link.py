@@ -88,7 +88,7 @@ class Link:
             receive(value)
 
     def read(self, address: int, size: int) -> bytes:
-        if self._in_ram(address, size):
+        if self.in_ram(address, size):
             data = self._read(address, size)
             self.flush()
             return data
@@ -100,7 +100,7 @@ class Link:
             return self._read(address, size)
 
     def write(self, address: int, data: bytes) -> None:
-        if self._in_ram(address, len(data)):
+        if self.in_ram(address, len(data)):
             self._queued = True
             self._queued_ram.append((address, len(data)))
             self._write(address, data)
@@ -110,11 +110,11 @@ class Link:
             self._write(address, data)
             self._core.flush()
 
-    def _in_ram(self, address: int, size: int) -> bool:
+    def in_ram(self, address: int, size: int) -> bool:
         return any(region.contains(address, size) for region in self._ram)
 
     def _read(self, address: int, size: int) -> bytes:
-        if size > 4 and self._in_ram(address & ~3, size + 7):  # whole words need no second round trip
+        if size > 4 and self.in_ram(address & ~3, size + 7):  # whole words need no second round trip
             start = address & ~3
             words = self._memory.read_memory_block32(start, (address + size + 3 - start) // 4)
             return struct.pack(f"<{len(words)}I", *words)[address - start :][:size]

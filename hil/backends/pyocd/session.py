@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import difflib
 import errno
-from collections.abc import Iterator
 from typing import Any
 
-from pyocd.core.exceptions import TargetSupportError
+from pyocd.core.exceptions import ProbeError, TargetSupportError
 from pyocd.core.session import Session
 from pyocd.target import TARGET
 from pyocd.utility.cmdline import RESET_TYPE_MAP
@@ -75,10 +74,10 @@ def _create(target: Target) -> Any:
     settings = target.pyocd
     if not settings.chip:
         raise TargetError(f"{target.name}: set `pyocd.chip`; `pyocd list --targets` shows the names")
-    if settings.reset_type and settings.reset_type not in RESET_TYPE_MAP:
+    if settings.reset_type and not any(settings.reset_type in names for names in RESET_TYPE_MAP):
         raise TargetError(
             f"{target.name}: pyocd.reset_type is {settings.reset_type!r}; "
-            f"choose from {', '.join(RESET_TYPE_MAP)}"
+            f"choose from {', '.join(names[0] for names in RESET_TYPE_MAP)}"
         )
     chosen = {
         "target_override": settings.chip,
@@ -99,10 +98,10 @@ def _create(target: Target) -> Any:
             + f"; run `pyocd pack install {settings.chip}`, or name its CMSIS pack as `pyocd.pack`"
         ) from error
     except Exception as error:
-        if settings.pack:
+        if settings.pack and not isinstance(error, ProbeError) and not _is_denial(error):
             packs = ", ".join(map(str, settings.pack))
             raise TargetError(f"{target.name}: cannot use the CMSIS pack {packs}: {error}") from error
-        raise DeviceUnavailable(f"{target.name}: cannot open probe {probe.unique_id}: {error}") from error
+        raise _cannot_open(target, probe.unique_id, error) from error
     session.target._svd_location = None  # parsing it takes a second of CPU, for nothing
     return session
 
@@ -120,12 +119,8 @@ def _explain(target: Target, session: Any, error: Exception) -> Exception:
     if isinstance(error, HilError):
         return error
     probe, chip = target.pyocd.probe or session.probe.unique_id, target.pyocd.chip
-    if any(_is_denial(cause) for cause in _causes(error)):
-        return DeviceUnavailable(f"{target.name}: you may not open probe {probe}; {UDEV_ADVICE}")
     if not session.probe.is_open:
-        return DeviceUnavailable(
-            f"{target.name}: cannot open probe {probe}: {error}; check that it is there, and not in use"
-        )
+        return _cannot_open(target, probe, error)
     with contextlib.suppress(Exception):
         if session.target.is_locked():
             return DeviceUnavailable(
@@ -138,11 +133,16 @@ def _explain(target: Target, session: Any, error: Exception) -> Exception:
     )
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
+def _cannot_open(target: Target, probe: str, error: Exception) -> DeviceUnavailable:
+    if _is_denial(error):
+        return DeviceUnavailable(f"{target.name}: you may not open probe {probe}; {UDEV_ADVICE}")
+    return DeviceUnavailable(
+        f"{target.name}: cannot open probe {probe}: {error}; check that it is there, and not in use"
+    )
 
 
-def _is_denial(error: BaseException) -> bool:
-    return getattr(error, "errno", None) == errno.EACCES or "access denied" in str(error).lower()
+def _is_denial(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    denied = getattr(error, "errno", None) == errno.EACCES or "access denied" in str(error).lower()
+    return denied or _is_denial(error.__cause__)

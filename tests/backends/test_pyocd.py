@@ -1,0 +1,294 @@
+"""The pyocd backend's verbs, through unmodified pyOCD, on the virtual board."""
+
+import random
+import subprocess
+from dataclasses import replace
+
+import pytest
+from pyocd.flash.flash import Flash
+from pyocd.target.family.flash_kinetis import Flash_Kinetis
+
+from hil.backends.base import Reason
+from hil.backends.pyocd import PyocdDevice
+from hil.errors import ArgumentError, BuildError, DeviceLost, DeviceTimeout, TargetError, Unsupported
+from hil.target.model import Region
+from tests.boards.helpers import RAM, Bare, bare_elf, counting, running_board, target_on
+
+SECTOR = 4096
+SPARE = 0x40000
+GPIO_OUT = 0x50000504
+NOWHERE = 0x70000000
+
+
+@pytest.fixture(scope="module")
+def board():
+    with running_board() as board:
+        yield board
+
+
+@pytest.fixture
+def backend(board):
+    board.repair()
+    with PyocdDevice(target_on(board)) as backend:
+        yield backend
+
+
+@pytest.fixture
+def bare(backend):
+    return Bare(backend)
+
+
+def test_memory_of_any_alignment_and_length(backend):
+    rng = random.Random(3)
+    start, model = RAM + 0xE00, bytearray(rng.randbytes(0x1400))
+    backend.write(start, bytes(model))
+    for _ in range(150):
+        at, size = rng.randrange(0x1000), rng.choice([0, 1, 2, 3, 4, 5, 7, 8, 61, 1023])
+        if rng.random() < 0.5:
+            model[at : at + size] = data = rng.randbytes(size)
+            backend.write(start + at, data)
+        else:
+            assert backend.read(start + at, size) == model[at : at + size]
+    assert backend.read(start, len(model)) == model
+    backend.write(RAM + 0x3FFF9, b"the end")
+    assert backend.read(RAM + 0x3FFF9, 7) == b"the end"
+
+
+@pytest.mark.parametrize("size", [1, 4, 600])
+def test_a_bad_address_is_blamed_and_spares_queued_writes(backend, size):
+    backend.write(RAM, b"kept")
+    with pytest.raises(ArgumentError, match=f"cannot read {size} bytes at 0x70000000"):
+        backend.read(NOWHERE, size)
+    backend.write(RAM + 4, b" too")
+    with pytest.raises(ArgumentError, match=f"cannot write {size} bytes at 0x70000000"):
+        backend.write(NOWHERE, bytes(size))
+    assert backend.read(RAM, 8) == b"kept too"
+
+
+def test_a_queued_write_that_fails_is_not_blamed_on_the_next_read(board):
+    target = target_on(board)
+    with PyocdDevice(replace(target, memory={"ram": Region("ram", RAM, 1 << 20)})) as backend:
+        backend.write(RAM + 0x80000, bytes(16))
+        with pytest.raises(DeviceLost, match="write of 16 bytes at 0x20080000 failed.*correct `memory`"):
+            backend.read(RAM, 4)
+
+
+def test_a_write_to_flash_does_not_vanish(backend):
+    with pytest.raises(ArgumentError, match="that is flash or ROM"):
+        backend.write(0xFF000, b"gone")
+
+
+def test_registers(bare):
+    values = {f"r{n}": 0x1111 * n for n in range(13)} | {"s0": 5, "s31": 6, "psp": RAM + 64, "primask": 1}
+    bare.backend.write_registers(values)
+    bare.backend.write_registers({"control": 3})
+    assert bare.backend.read_registers([*values, "control", "sp"]) == values | {"control": 3, "sp": RAM + 64}
+    with pytest.raises(Unsupported, match="no register called msplim"):
+        bare.register("msplim")
+
+
+def test_execute_peek_and_halt(bare):
+    backend = bare.backend
+    with pytest.raises(DeviceTimeout):
+        backend.execute(bare["doze"], bare["done"], 0.01)
+    assert backend.why_halted().detail == "the core was asleep"
+    bare.set_word(RAM, 42)
+    bare.enter("spin")
+    backend.resume()
+    assert backend.peek(RAM, 1) == b"*"
+    assert not backend.wait(0)
+    backend.halt()
+    assert (backend.why_halted().reason, backend.why_halted().pc) == (Reason.REQUEST, bare["spin"])
+
+
+def test_odd_and_even_addresses_stop_at_the_same_place_until_removed(bare):
+    bare.backend.add_breakpoint(bare["add"] | 1)
+    assert bare.run("add", 1, 2).pc == bare["add"]
+    assert bare.go_on().pc == bare["add"]
+    bare.backend.remove_breakpoint(bare["add"])
+    assert bare.call("add", 1, 2) == 3
+
+
+def test_one_breakpoint_too_many_leaves_the_device_usable(bare):
+    for at in range(0, 12, 2):
+        bare.backend.add_breakpoint(bare["nops"] + at)
+    with pytest.raises(Unsupported, match="the core has 6"):
+        bare.backend.add_breakpoint(bare["add"])
+    assert bare.call("add", 2, 2) == 4  # which ends on a bkpt, and takes no comparator
+    bare.backend.remove_breakpoint(bare["nops"])
+    bare.backend.add_breakpoint(bare["add"])
+    assert bare.run("nops").pc == bare["nops"] + 2
+
+
+def test_breakpoints_and_watchpoints_outlast_a_reset(bare):
+    bare.backend.add_breakpoint(bare["add"])
+    bare.backend.add_watchpoint(bare["watched"], 4)
+    bare.backend.reset()
+    assert bare.run("add").pc == bare["add"]
+    assert bare.run("store", bare["watched"], 1).reason is Reason.WATCHPOINT
+
+
+def test_a_breakpoint_in_ram_is_invisible(bare):
+    code, backend = bare["arena"], bare.backend
+    backend.flash([(code, b"\x01\x30\x02\x30\x70\x47")])  # adds r0, #1; adds r0, #2; bx lr
+    backend.add_breakpoint(code + 2)
+    backend.write(code + 2, b"\x04")
+    assert backend.read(code, 6) == b"\x01\x30\x04\x30\x70\x47"
+    assert bare.run("branch", code | 1).pc == code + 2
+    backend.remove_breakpoint(code + 2)
+    assert bare.go_on().pc == bare["done"]
+    assert bare.register("r0") == (code | 1) + 5
+
+
+@pytest.mark.parametrize(("argument", "result"), [(0, 17), (9, 18)])
+def test_stopping_and_stepping_inside_an_it_block(bare, argument, result):
+    start = bare["choose"]
+    bare.backend.add_breakpoint(start + 4)
+    assert bare.run("choose", argument).pc == start + 4
+    bare.backend.remove_breakpoint(start + 4)
+    for offset in (6, 8, 10):
+        bare.backend.step()
+        assert bare.backend.why_halted().pc == start + offset
+    assert bare.register("r0") == result
+
+
+def test_a_jump_out_of_an_it_block_starts_clean(bare):
+    bare.backend.add_breakpoint(bare["choose"] + 4)
+    bare.run("choose", 9)
+    assert bare.call("add", 20, 22) == 42
+
+
+def test_a_step_takes_no_interrupt(bare):
+    bare.set_word(0xE000ED04, 1 << 28)  # PendSV
+    bare.set_word(bare["trace"], 0)
+    bare.enter("nops")
+    bare.backend.step()
+    assert (bare.register("pc"), bare.word(bare["trace"])) == (bare["nops"] + 2, 0)
+    bare.go_on()
+    assert bare.word(bare["trace"]) == 5
+
+
+def test_a_watchpoint_covers_its_range_exactly(bare):
+    start = bare["arena"] + 3
+    bare.backend.add_watchpoint(start, 6)
+    for at in (-1, 6):
+        bare.call("store_byte", start + at, 1)
+    bare.call("load", start + 1)
+    for at in (0, 2, 5):
+        halt = bare.run("store_byte", start + at, 99)
+        assert (halt.reason, halt.address) == (Reason.WATCHPOINT, start)
+        assert bare.backend.read(start + at, 1) == b"c"
+    with pytest.raises(Unsupported, match="takes 2 of the core's comparators, and 1 are free"):
+        bare.backend.add_watchpoint(bare["arena"] + 64, 12)
+    bare.backend.remove_watchpoint(start, 6)
+    bare.call("store_byte", start, 1)
+
+
+def test_after_reset_writes_follow_every_reset_in_order(board):
+    target = replace(target_on(board), after_reset=((GPIO_OUT, 0xF0), (GPIO_OUT + 8, 0x30)))
+    with PyocdDevice(target) as backend:
+        bare = Bare(backend)
+        assert bare.word(GPIO_OUT) == 0xC0
+        halt = bare.run("reboot")
+        assert (halt.reason, halt.pc) == (Reason.RESET, bare["spin"])
+        assert bare.word(GPIO_OUT) == 0xC0
+        assert bare.call("add", 1, 1) == 2
+    with PyocdDevice(replace(target, after_reset=((NOWHERE, 0),))) as backend:  # noqa: SIM117
+        with pytest.raises(TargetError, match="after_reset: cannot write 4 bytes at 0x70000000"):
+            backend.reset()
+
+
+def test_a_reset_of_the_halted_chip_is_named(bare, board):
+    board.inject("reset")
+    with pytest.raises(DeviceLost, match="unexpected reset.*watchdog"):
+        bare.call("add", 1, 2)
+
+
+def test_a_blank_chip_in_lockup_is_flashed():
+    with running_board("blank") as board, PyocdDevice(target_on(board)) as backend:
+        assert backend.read_registers(["pc"]) == {"pc": 0xFFFFFFFE}
+        backend.flash(bare_elf().chunks)
+        assert Bare(backend).call("add", 1, 2) == 3
+
+
+def test_flashing_changes_only_the_chunks_and_erases_only_what_differs(bare, board):
+    rng, backend = random.Random(4), bare.backend
+    model = bytearray(rng.randbytes(3 * SECTOR))
+    backend.flash([(SPARE, bytes(model))])
+    for _ in range(6):
+        at, size = rng.randrange(2 * SECTOR), rng.choice([1, 7, SECTOR - 3])
+        model[at : at + size] = data = bytes(~byte & 0xFF for byte in model[at : at + size])
+        with counting(board) as grown:
+            backend.flash([(SPARE + at, data), (SPARE + 3 * SECTOR - 4, bytes(model[-4:]))])
+        assert grown["erased_sectors"] == (at + size - 1) // SECTOR - at // SECTOR + 1
+        assert backend.read(SPARE, len(model)) == model
+    with counting(board) as grown:
+        backend.flash([(SPARE, bytes(model))])
+    assert (grown["erased_sectors"], grown["instructions"], board.status()["mass_erases"]) == (0, 0, 0)
+
+
+def test_flashing_keeps_ram_registers_and_the_mpu(bare):
+    backend, ram = bare.backend, random.Random(5).randbytes(0x6000)
+    bare.call("protect", RAM, 1 << 28 | 3 << 24 | 17 << 1 | 1)  # RAM is not executable
+    backend.write(RAM, ram)
+    backend.add_watchpoint(RAM + 0xF00, 256)
+    backend.write_registers({"psp": RAM + 0x9000, "control": 3, "xpsr": 0xA1000000})
+    names = [*backend.read_registers(), "msp", "psp", "control", "primask"]
+    registers = backend.read_registers(names)
+    backend.flash([(SPARE + 8 * SECTOR, ram[:100])])
+    assert backend.read_registers(names) == registers
+    assert backend.read(RAM, len(ram)) == ram
+    assert bare.word(0xE000ED94) == 1
+    assert bare.run("store", RAM + 0xF80, 1).reason is Reason.WATCHPOINT
+
+
+@pytest.mark.parametrize(
+    ("address", "message"), [(SPARE + 9 * SECTOR, "flashing failed"), (RAM + 0x2000, "RAM at")]
+)
+def test_what_was_not_stored_is_an_error(backend, board, address, message):
+    backend.reset()
+    board.break_cell(RAM + 0x2008, 3, 1)  # in the flash algorithm's buffer
+    with pytest.raises(DeviceLost, match=f"{message}.*{address + 8:#010x}"):
+        backend.flash([(address, bytes(64))])
+
+
+def test_an_image_that_could_lock_a_kinetis_is_refused(board, monkeypatch):
+    guard = Flash_Kinetis.override_security_bits
+    monkeypatch.setattr(Flash, "override_security_bits", guard)  # pyOCD's rule, on the nRF52's algorithm
+    with PyocdDevice(target_on(board)) as backend:
+        before = backend.read(0x400, 16), backend.read_registers()
+        with pytest.raises(BuildError, match="could lock the nrf52840 for good"):
+            backend.flash([(0x400, bytes(16))])
+        assert (backend.read(0x400, 16), backend.read_registers()) == before
+
+
+def test_closing_lets_the_firmware_run_on_but_not_into_a_bkpt(board):
+    with PyocdDevice(target_on(board)) as backend:
+        bare = Bare(backend)
+        backend.add_breakpoint(bare["store"])
+        bare.set_word(RAM, 0)
+        bare.run("store", RAM, 7)
+        backend.write_registers({"lr": bare["spin"] | 1})
+    with PyocdDevice(target_on(board)) as backend:
+        assert backend.read(RAM, 1) == b"\7"
+        Bare(backend).call("nops")
+    backend.close()
+    with pytest.raises(DeviceLost, match="has been closed"):
+        backend.read(RAM, 1)
+    with PyocdDevice(target_on(board)) as backend:
+        assert backend.why_halted().pc == bare["done"]
+
+
+def test_gdb_attaches_to_the_core_as_it_is(bare):
+    bare.backend.add_breakpoint(bare["add"])
+    bare.run("add", 40, 2)
+    with bare.backend.serve_debugger() as address:
+        commands = [f"target extended-remote {address}", "backtrace 1", "set var $r1 = 3", "disconnect"]
+        arguments = [word for command in commands for word in ("-ex", command)]
+        gdb = ["gdb-multiarch", "-nx", "-batch", bare_elf().path, *arguments]
+        assert "add (a=40, b=2)" in subprocess.run(gdb, capture_output=True, text=True, timeout=120).stdout
+    assert address.startswith("127.0.0.1:")
+    assert bare.go_on().pc == bare["add"]
+    bare.backend.remove_breakpoint(bare["add"])
+    bare.go_on()
+    assert bare.register("r0") == 43

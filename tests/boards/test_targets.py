@@ -1,0 +1,80 @@
+"""The real boards' target files. No such board is here: they are held against pyOCD's maps, and built for."""
+
+import zlib
+from unittest import mock
+
+import pytest
+from pyocd.core.session import Session
+from pyocd.target import TARGET
+
+from hil.backends.pyocd.probes import isolated_options
+from hil.backends.pyocd.session import memory_map
+from hil.build.image import Options, build_image, build_runtime
+from hil.build.placement import Placement
+from hil.symbols.elf import ElfFile
+from hil.target.lookup import find_target
+from hil.target.model import Region
+from tests.boards.helpers import FIXTURES
+
+BOARDS = {  # and where the vector table must be
+    "nrf52840-dk": 0,
+    "raspberry-pi-pico": 0x10000100,
+    "frdm-k64f": 0,
+    "nucleo-f429zi": 0x08000000,
+    "nucleo-h743zi": 0x08000000,
+    "lpcxpresso55s69": 0,
+}
+#: From the chips' reference manuals (RM0090 and RM0433), since pyOCD's maps omit them.
+NOT_IN_PYOCD = {
+    ("nucleo-f429zi", "ccm"): (0x10000000, 64 << 10),
+    ("nucleo-h743zi", "ram"): (0x24000000, 512 << 10),
+}
+
+
+def chip_of(target):
+    session = Session(None, **isolated_options())
+    session._probe = mock.Mock()
+    return TARGET[target.pyocd.chip](session)
+
+
+@pytest.mark.parametrize("name", BOARDS)
+def test_the_memory_map_agrees_with_pyocd(name):
+    target = find_target(name)
+    chip = chip_of(target)
+    for region in target.memory.values():
+        found = [chip.memory_map.get_region_for_address(at) for at in range(region.origin, region.end, 1024)]
+        if (name, region.name) in NOT_IN_PYOCD:
+            assert not any(found)
+            assert (region.origin, region.size) == NOT_IN_PYOCD[name, region.name]
+        else:
+            assert all(part.is_flash if region.name == "flash" else part.is_ram for part in found)
+    derived = memory_map(chip)
+    assert derived["flash"].origin == target.memory["flash"].origin
+    assert derived["flash"].size >= target.memory["flash"].size
+    assert derived["ram"].contains(0x20000000)
+
+
+@pytest.mark.parametrize("name", BOARDS)
+def test_an_image_and_the_runtime_build_and_link(name):
+    target = find_target(name)
+    flash, ram = target.memory["flash"], target.memory["ram"]
+    data = Region("ram", ram.origin + 4096, ram.size - 4096)
+    image = ElfFile(
+        build_image(target, [FIXTURES / "kernels.c"], Options(), Placement(flash, data, data.origin))
+    )
+    runtime = ElfFile(build_runtime(target, Region("flash", flash.origin + 0x8000, 0x8000), data))
+    for elf in (image, runtime):
+        assert elf.architecture == target.architecture
+        assert all(flash.contains(address, len(chunk)) for address, chunk in elf.chunks)
+    assert image.vector_table == BOARDS[name]
+    assert image.chunks[0][0] == flash.origin
+    assert (image.float_abi == "hard") == ("fpu" in target.features)
+
+
+def test_the_pico_s_boot_rom_would_accept_the_second_stage():
+    target = find_target("raspberry-pi-pico")
+    placement = Placement(target.memory["flash"], target.memory["ram"], target.memory["ram"].end)
+    stage = ElfFile(build_image(target, [FIXTURES / "kernels.c"], Options(), placement)).chunks[0][1][:256]
+    # The ROM's CRC is zlib's with no reflection and no final inversion.
+    reflected = zlib.crc32(bytes(int(f"{byte:08b}"[::-1], 2) for byte in stage[:252])) ^ 0xFFFFFFFF
+    assert int.from_bytes(stage[252:], "little") == int(f"{reflected:032b}"[::-1], 2)
