@@ -19,7 +19,7 @@ import sys
 import threading
 from typing import Any
 
-import grpc
+import grpc  # type: ignore[import-untyped]
 from labgrid.remote.client import Error, start_session
 from labgrid.remote.common import Reservation
 from labgrid.remote.generated import labgrid_coordinator_pb2 as messages

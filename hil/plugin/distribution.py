@@ -80,7 +80,7 @@ def _boards(item: pytest.Item) -> tuple[str, int] | None:
 def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> object:
     if config.getoption("dist") != "load":
         return None
-    from xdist.scheduler import LoadScheduling
+    from xdist.scheduler import LoadScheduling  # type: ignore[import-untyped]
 
     file = config.stash[_FOLDER] / "gw0"
 

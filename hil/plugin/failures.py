@@ -102,7 +102,7 @@ def _keep_evidence(item: pytest.Item, report: pytest.TestReport, devices: list[L
     files = {f"{report.when}-report.txt": f"{item.nodeid}\n\n{report.longreprtext}\n"}
     for number, device in enumerate(devices, 1):
         suffix = f"-{number}" if number > 1 else ""
-        output = files[f"console{suffix}.log"] = device.console.text
+        output = files[f"console{suffix}.log"] = device.console._transcript
         if output:
             cut = "[the start is in the log]\n" if len(output) > _SHOWN_CHARACTERS else ""
             shown = cut + _printable(output[-_SHOWN_CHARACTERS:])

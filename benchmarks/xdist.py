@@ -1,0 +1,65 @@
+"""How much faster a QEMU-bound suite runs under `pytest -n 2`. Run with `python -m benchmarks.xdist`."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+TESTS = 120
+ROUNDS = 20_000_000
+
+_KERNEL = """
+#include <stdint.h>
+
+uint32_t churn(uint32_t state, uint32_t rounds)
+{
+    while (rounds--)
+        state = state * 1664525u + 1013904223u;
+    return state;
+}
+"""
+_SUITE = f"""
+import pytest
+
+A, C, ROUNDS = 1664525, 1013904223, {ROUNDS}
+
+@pytest.fixture(scope="module")
+def fw(device):
+    return device.load("churn.c")
+
+@pytest.mark.parametrize("seed", range({TESTS}))
+def test_churn(fw, seed):
+    power = pow(A, ROUNDS, (A - 1) << 32)
+    assert fw.churn(seed, ROUNDS) == (power * seed + C * (power - 1) // (A - 1)) % 2**32
+"""
+
+
+def run(repeats: int = 3) -> dict[str, float]:
+    """Median wall times in seconds, with a warm cache and start-up included, and their ratio."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "churn.c").write_text(_KERNEL)
+        (folder / "test_churn.py").write_text(_SUITE)
+        _time_pytest(folder, "test_churn.py::test_churn[qemu-cortex-m3-0]")
+        # Alternating spreads a change in the machine's load over both.
+        times = [(_time_pytest(folder), _time_pytest(folder, "-n", "2")) for _ in range(repeats)]
+    one, two = map(statistics.median, zip(*times, strict=True))
+    return {"tests": TESTS, "one_worker_s": one, "two_workers_s": two, "speedup": one / two}
+
+
+def _time_pytest(folder: Path, *arguments: str) -> float:
+    command = [sys.executable, "-m", "pytest", "-q", "--target=qemu-cortex-m3", *arguments]
+    start = time.perf_counter()
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
+    if result.returncode:
+        raise RuntimeError(f"the suite failed:\n{result.stdout}{result.stderr}")
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    print(json.dumps(run(), indent=2))

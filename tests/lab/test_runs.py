@@ -1,0 +1,139 @@
+"""Whole pytest runs that compete for boards, emulators and the build cache."""
+
+import itertools
+import os
+import random
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from hil.lab.locks import acquire_any
+from tests.lab.helpers import pool_of, wait_until
+from tests.plugin.helpers import XDIST
+
+# Each test logs when it had which board, and looks for another run's hand in its variable.
+LOGGING_TESTS = """
+import os, time, pytest
+
+@pytest.mark.parametrize("turn", range({turns}))
+def test_mine(device, turn, request):
+    fw = device.load("counter.c", defines={{"MODULE": __name__}})
+    def log():
+        with open("log", "a") as file:
+            file.write(f"{{device.target.pyocd.probe}} {{os.getpid()}} {{__name__}}\\n")
+    log()
+    fw.counter = os.getpid()
+    time.sleep({sleep_s})
+    assert fw.bump() == os.getpid() + 1
+    log()
+"""
+
+
+def read_log(project):
+    """(board, pid, module), in the order that it happened."""
+    log = project.path / "log"
+    return [tuple(line.split()) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+def assert_never_shared(log):
+    for board in {entry[0] for entry in log}:
+        turns = [pid for pid, _ in itertools.groupby(entry[1] for entry in log if entry[0] == board)]
+        assert len(turns) == len(set(turns)), f"{board} went back and forth between {turns}"
+
+
+@pytest.fixture
+def start(project):
+    """Starts pytest in the background. Afterwards nothing that a run started may be left."""
+    runs = []
+    mark = str(project.path)
+
+    def start(*arguments):
+        command = [sys.executable, "-m", "pytest", "-p", "hil.plugin", "-p", "no:cacheprovider", *arguments]
+        environment = os.environ | {"HIL_TEST_RUN": mark}
+        runs.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment))
+        return runs[-1]
+
+    def left():
+        processes = psutil.process_iter(["environ"])
+        return [each for each in processes if (each.info["environ"] or {}).get("HIL_TEST_RUN") == mark]
+
+    yield start
+    for run in runs:
+        run.kill()
+        run.wait()
+        run.stdout.close()
+    wait_until(lambda: not left())
+
+
+def assert_passes(run, count):
+    output, _ = run.communicate(timeout=400)
+    assert run.returncode == 0 and f" {count} passed" in output, output
+
+
+def test_eight_runs_share_three_boards_while_some_are_killed(project, boards, start):
+    project.save("lab.yaml", pool_of("abc"))
+    project.save("test_a.py", LOGGING_TESTS.format(turns=4, sleep_s=0.1))
+    runs = [start("--target=lab.yaml") for _ in range(8)]
+    generator = random.Random(8)
+    victims = []
+    # One dies soon after a board is first taken, when others are flashing or waiting; two die holding one.
+    wait_until(lambda: any(board.status()["in_use"] for board in boards))
+    time.sleep(generator.uniform(0, 0.3))
+    victims.append(generator.choice(runs))
+    victims[-1].kill()
+    for lines in sorted(generator.sample(range(1, 30), 2)):
+        wait_until(lambda lines=lines: len(log := read_log(project)) >= lines and holder(log, runs, victims))
+        victims.append(holder(read_log(project), runs, victims) or victims[-1])
+        victims[-1].kill()
+    for run in runs:
+        if run not in victims:
+            assert_passes(run, 4)
+    assert_never_shared(read_log(project))
+    assert len({board for board, *_ in read_log(project)}) == 3
+    for board in boards:
+        acquire_any([board.probe_id], 0).release()
+        wait_until(lambda board=board: not board.status()["in_use"])
+
+
+def holder(log, runs, spared):
+    """The run that last used a board."""
+    return next((run for run in runs if str(run.pid) == log[-1][1] and run not in spared), None)
+
+
+def test_sixteen_qemu_runs_share_a_cold_cache(project, start):
+    project.monkeypatch.setenv("HIL_CACHE_DIR", str(project.path / "cold"))
+    project.save("test_a.py", "def test_add(device): assert device.load('counter.c').add(2, 3) == 5")
+    for run in [start("--target=qemu-cortex-m3") for _ in range(16)]:
+        assert_passes(run, 1)
+
+
+def test_workers_take_turns_and_a_module_is_flashed_on_one_board(project, boards):
+    boards[0].power(False)
+    project.save("lab.yaml", pool_of("abc"))
+    for name in "abc":
+        project.save(f"test_{name}.py", LOGGING_TESTS.format(turns=5, sleep_s=0))
+    result = project.run("--target=lab.yaml", *XDIST, "-n3")
+    result.assert_outcomes(passed=15)
+    result.stdout.fnmatch_lines(["*hil lab*", "lab: board hilvirtual:a is dead and left the pool*"])
+    log = read_log(project)
+    assert_never_shared(log)
+    assert len({pid for _, pid, _ in log}) == 3
+    assert len({(board, module) for board, _, module in log}) == 3
+
+
+def test_workers_that_each_need_both_boards_do_not_deadlock(project, boards):
+    project.save("lab.yaml", pool_of("ab") + "lock: {timeout: 2min}")
+    test = """
+        def test_one(device):
+            assert device.load("counter.c").bump() == 1
+
+        def test_two(device, hil_connect):
+            first = device.load("counter.c")
+            second = hil_connect().load("counter.c")
+            assert [first.bump(), first.bump(), second.bump()] == [1, 2, 1]
+        """
+    project.save("test_a.py", test)
+    project.run("--target=lab.yaml", *XDIST, "-n2", "--dist=each").assert_outcomes(passed=4)

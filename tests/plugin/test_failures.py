@@ -1,0 +1,103 @@
+import re
+import shlex
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+from tests.plugin.helpers import XDIST
+
+
+def test_a_failed_test_shows_and_keeps_its_console_and_fault_report(project):
+    project.save(
+        "test_a.py",
+        r"""
+        def test_passes(device):
+            device.load("counter.c").say("from the passing one\n")
+
+        def test_crashes(device):
+            fw = device.load("counter.c")
+            fw.say("last " + "words \x1b[2J\n")
+            fw.crash()
+        """,
+    )
+    result = project.run("--target=qemu-cortex-m3", "--hil-logs=logs")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(
+        ["*Captured console of qemu-cortex-m3*", r"last words \x1b[[]2J", "*hil logs*"]
+    )
+    assert "from the passing one" not in result.stdout.str()
+    assert "hil/device/" not in result.stdout.str()
+    [folder] = (project.path / "logs").iterdir()
+    assert (folder / "console.log").read_text() == "last words \x1b[2J\n"
+    assert re.search(r"DeviceFault.*crash\(\).*counter\.c", (folder / "call-report.txt").read_text(), re.S)
+
+
+def test_a_target_that_cannot_be_had_is_an_error(project):
+    project.save("gone.yaml", "extends: qemu-cortex-m3\nqemu: {binary: ./no-qemu-here}")
+    project.save(
+        "test_a.py", "import pytest\ndef test_a(device): pass\n@pytest.mark.xfail\ndef test_b(device): 1/0"
+    )
+    result = project.run("--target=gone.yaml")
+    result.assert_outcomes(errors=2)
+    result.stdout.fnmatch_lines(["*no-qemu-here*", "*hil lab*", "*missing or lost device*: 2"])
+
+
+def test_a_lost_device_is_an_error_and_never_a_failure_or_a_skip(project):
+    project.save(
+        "test_a.py",
+        """
+        import hil, psutil, pytest
+
+        @pytest.fixture
+        def doomed(device):
+            fw = device.load("counter.c")
+            [qemu] = [child for child in psutil.Process().children() if "qemu" in child.name()]
+            qemu.kill()
+            return fw
+
+        def test_lost(doomed):
+            doomed.bump()
+
+        @pytest.mark.xfail
+        def test_expected_to_fail(doomed):
+            doomed.bump()
+
+        def test_skips(doomed):
+            try:
+                doomed.bump()
+            except hil.HilError:
+                pytest.skip("no board today")
+
+        def test_fails_by_itself(device):
+            with open("runs", "a") as runs:
+                runs.write("x")
+            assert device.load("counter.c").bump() == 2
+
+        def test_recovered(device):
+            assert device.load("counter.c").bump() == 1
+        """,
+    )
+    result = project.run("--target=qemu-cortex-m3", "--junitxml=out.xml", *XDIST, "-n1")
+    result.assert_outcomes(errors=3, failed=1, passed=1)
+    cases = ElementTree.parse(project.path / "out.xml").iter("testcase")
+    assert [[child.tag for child in case] for case in cases] == [["error"]] * 3 + [["failure"], []]
+    assert (project.path / "runs").read_text() == "x"
+
+
+def test_debug_holds_the_device_for_a_real_gdb(project):
+    project.save("test_a.py", "def test_a(device): assert device.load('counter.c').bump() == 5")
+    command = [sys.executable, "-m", "pytest", "-p", "hil.plugin", "--target=qemu-cortex-m3", "--hil-debug"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as run:
+        shown = "".join(iter(lambda: (line := run.stdout.readline()) * ("Press Enter" not in line), ""))
+        gdb = shlex.split(shown.partition("Attach with:")[2])
+        assert gdb, shown
+        seen = subprocess.run(
+            [*gdb, "-batch", "-ex", "print counter"], capture_output=True, text=True, timeout=60
+        )
+        rest, _ = run.communicate("\n", timeout=60)
+    assert "$1 = 1" in seen.stdout, seen.stderr
+    assert "1 failed" in rest
+
+
+def test_debug_is_refused_under_xdist(project):
+    project.run("--hil-debug", *XDIST, "-n2").stderr.fnmatch_lines(["*--hil-debug needs the terminal*"])

@@ -1,0 +1,23 @@
+import subprocess
+import sys
+import zipfile
+
+from tests.plugin.helpers import ROOT
+
+
+def test_the_wheel_works_outside_the_checkout(project):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", project.path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    site = project.path / "site é"
+    with zipfile.ZipFile(next(project.path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    project.monkeypatch.setenv("PYTHONPATH", str(site))
+    project.save(
+        "test_a.py",
+        """
+        def test_add(device):
+            assert device.target.path.parent.name == "builtin"
+            assert device.load("counter.c").add(2, 3) == 5
+        """,
+    )
+    project.run("--target=host,qemu-cortex-m3", "test_a.py").assert_outcomes(passed=2)
