@@ -6,4 +6,7 @@ pytest_plugins = (
     "hil.plugin.fixtures",
     "hil.plugin.failures",
     "hil.plugin.distribution",
+    "hil.plugin.measurements",
+    "hil.plugin.coverage",
+    "hil.plugin.report",
 )
