@@ -38,7 +38,7 @@ _MACHINES = {
 _PT_LOAD = 1
 _SHT_SYMTAB, _SHT_NOBITS, _SHT_DYNSYM, _SHT_ARM_ATTRIBUTES = 2, 8, 11, 0x70000003
 _SHF_WRITE, _SHF_ALLOC, _SHF_EXECINSTR, _SHF_TLS, _SHF_COMPRESSED = 1, 2, 4, 0x400, 0x800
-_STT_OBJECT, _STT_FUNC, _STT_SECTION, _STT_FILE, _STT_TLS = 1, 2, 3, 4, 6
+_STT_OBJECT, _STT_FUNC, _STT_SECTION, _STT_FILE, _STT_TLS, _STT_GNU_IFUNC = 1, 2, 3, 4, 6, 10
 _STB_WEAK = 2
 _SHN_XINDEX = 0xFFFF
 _EF_ARM_ABI_FLOAT_HARD = 0x400
@@ -87,6 +87,7 @@ class ElfSymbol(NamedTuple):
     is_weak: bool = False
     thread_local: bool = False  # then `address` is only an offset
     file: str | None = None  # of a local symbol: the name of its source file, without folders
+    is_resolver: bool = False  # an ifunc: `address` is that of the code that picks the function
 
 
 class _SectionHeader(NamedTuple):
@@ -331,6 +332,16 @@ class ElfFile:
 
     @cached_property
     def symbols(self) -> Sequence[ElfSymbol]:
+        return tuple(symbol for symbol in self._all_symbols if symbol.name[0] != "$")
+
+    def is_instruction(self, address: int) -> bool:
+        """As against data, which Arm code sections hold too: the mapping symbol $d marks its start."""
+        marks = (s for s in self._all_symbols if s.name[0] == "$" and s.address <= address)
+        mark = max(marks, key=lambda symbol: symbol.address, default=None)
+        return self.is_code(address) and not (mark and mark.name.startswith("$d"))
+
+    @cached_property
+    def _all_symbols(self) -> Sequence[ElfSymbol]:
         table = self._header_of_type(_SHT_SYMTAB) or self._header_of_type(_SHT_DYNSYM)
         try:
             return tuple(self._read_symbols(table)) if table else ()
@@ -349,9 +360,7 @@ class ElfFile:
             kind, binding = info & 15, info >> 4
             if kind == _STT_FILE:
                 file = c_string(names, name_offset).replace("\\", "/").rpartition("/")[2] or None
-            elif (
-                section and kind != _STT_SECTION and names[name_offset] not in b"\0$"
-            ):  # $t, $d: mapping symbols
+            elif section and kind != _STT_SECTION and names[name_offset]:
                 yield ElfSymbol(
                     c_string(names, name_offset),
                     address,
@@ -361,6 +370,7 @@ class ElfFile:
                     binding == _STB_WEAK,
                     kind == _STT_TLS,
                     None if binding else file,
+                    kind == _STT_GNU_IFUNC,
                 )
 
     @cached_property

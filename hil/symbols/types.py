@@ -31,44 +31,41 @@ class CType:
         return f"<C type {self}>"
 
 
-_ctype = dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-
-
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class VoidType(CType):
     pass
 
 
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class IntType(CType):
     signed: bool
     is_bool: bool = False
     is_char: bool = False  # plain `char`, whose sign differs between targets
 
 
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class EnumType(IntType):
     enumerators: Mapping[str, int]
 
 
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class FloatType(CType):
     """IEEE half, single or double by `size`; 16 bytes is the host's `long double`."""
 
 
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class ComplexType(CType):
     part: FloatType
 
 
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class PointerType(CType):
     """A pointer, or a C++ reference."""
 
     target: CType
 
 
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class ArrayType(CType):
     """`size` is 0 when `count` is None (a flexible array). The elements of a const array are const."""
 
@@ -76,7 +73,7 @@ class ArrayType(CType):
     count: int | None
 
 
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class OpaqueType(CType):
     """A type that cannot cross to Python, such as a SIMD vector or a pointer to a member."""
 
@@ -90,7 +87,7 @@ class Member:
     bit_size: int | None = None
 
 
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class StructType(CType):
     """A struct, union or class. An incomplete one has `complete` false and no members."""
 
@@ -111,7 +108,7 @@ class Parameter:
     type: CType
 
 
-@_ctype
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class FunctionType(CType):
     """`name` reads "int (int a, int b)". A stated variadic signature lists its extra arguments too."""
 

@@ -1,0 +1,158 @@
+"""The DWARF numbers in use here (DWARF 5, chapter 7). Plain integers: the scanner cannot afford enums."""
+
+
+class Tag:
+    ARRAY = 0x01
+    CLASS = 0x02
+    ENUMERATION = 0x04
+    PARAMETER = 0x05
+    LEXICAL_BLOCK = 0x0B
+    MEMBER = 0x0D
+    POINTER = 0x0F
+    REFERENCE = 0x10
+    STRUCTURE = 0x13
+    SUBROUTINE_TYPE = 0x15
+    TYPEDEF = 0x16
+    UNION = 0x17
+    UNSPECIFIED_PARAMETERS = 0x18
+    INHERITANCE = 0x1C
+    INLINED_SUBROUTINE = 0x1D
+    POINTER_TO_MEMBER = 0x1F
+    SUBRANGE = 0x21
+    BASE_TYPE = 0x24
+    CONST = 0x26
+    ENUMERATOR = 0x28
+    SUBPROGRAM = 0x2E
+    VARIABLE = 0x34
+    VOLATILE = 0x35
+    RESTRICT = 0x37
+    NAMESPACE = 0x39
+    UNSPECIFIED_TYPE = 0x3B
+    RVALUE_REFERENCE = 0x42
+    ATOMIC = 0x47
+    CALL_SITE = 0x48
+    GNU_PARAMETER_PACK = 0x4108
+    GNU_CALL_SITE = 0x4109
+
+
+RECORD_TAGS = frozenset({Tag.STRUCTURE, Tag.CLASS, Tag.UNION})
+POINTER_TAGS = frozenset({Tag.POINTER, Tag.REFERENCE, Tag.RVALUE_REFERENCE})
+QUALIFIER_TAGS = frozenset({Tag.CONST, Tag.VOLATILE, Tag.RESTRICT, Tag.ATOMIC})
+
+
+class At:
+    SIBLING = 0x01
+    LOCATION = 0x02
+    NAME = 0x03
+    BYTE_SIZE = 0x0B
+    BIT_OFFSET = 0x0C
+    BIT_SIZE = 0x0D
+    STMT_LIST = 0x10
+    LOW_PC = 0x11
+    HIGH_PC = 0x12
+    LANGUAGE = 0x13
+    COMP_DIR = 0x1B
+    CONST_VALUE = 0x1C
+    INLINE = 0x20
+    PRODUCER = 0x25
+    PROTOTYPED = 0x27
+    UPPER_BOUND = 0x2F
+    ABSTRACT_ORIGIN = 0x31
+    ARTIFICIAL = 0x34
+    CALLING_CONVENTION = 0x36
+    COUNT = 0x37
+    MEMBER_LOCATION = 0x38
+    DECL_COLUMN = 0x39
+    DECL_FILE = 0x3A
+    DECL_LINE = 0x3B
+    DECLARATION = 0x3C
+    ENCODING = 0x3E
+    EXTERNAL = 0x3F
+    FRAME_BASE = 0x40
+    MACRO_INFO = 0x43
+    SPECIFICATION = 0x47
+    TYPE = 0x49
+    VIRTUALITY = 0x4C
+    ENTRY_PC = 0x52
+    RANGES = 0x55
+    CALL_COLUMN = 0x57
+    CALL_FILE = 0x58
+    CALL_LINE = 0x59
+    ENDIANITY = 0x65
+    SIGNATURE = 0x69
+    DATA_BIT_OFFSET = 0x6B
+    ENUM_CLASS = 0x6D
+    LINKAGE_NAME = 0x6E
+    STR_OFFSETS_BASE = 0x72
+    ADDR_BASE = 0x73
+    RNGLISTS_BASE = 0x74
+    MACROS = 0x79
+    CALL_ALL_CALLS = 0x7A
+    CALL_ORIGIN = 0x7F
+    ALIGNMENT = 0x88
+    EXPORT_SYMBOLS = 0x89
+    DELETED = 0x8A
+    DEFAULTED = 0x8B
+    LOCLISTS_BASE = 0x8C
+    MIPS_LINKAGE_NAME = 0x2007
+    GNU_VECTOR = 0x2107
+    GNU_ALL_CALL_SITES = 0x2117
+    GNU_MACROS = 0x2119
+
+
+class Form:
+    ADDR = 0x01
+    BLOCK2 = 0x03
+    BLOCK4 = 0x04
+    DATA2 = 0x05
+    DATA4 = 0x06
+    DATA8 = 0x07
+    STRING = 0x08
+    BLOCK = 0x09
+    BLOCK1 = 0x0A
+    DATA1 = 0x0B
+    FLAG = 0x0C
+    SDATA = 0x0D
+    STRP = 0x0E
+    UDATA = 0x0F
+    REF_ADDR = 0x10
+    REF1 = 0x11
+    REF2 = 0x12
+    REF4 = 0x13
+    REF8 = 0x14
+    REF_UDATA = 0x15
+    SEC_OFFSET = 0x17
+    EXPRLOC = 0x18
+    FLAG_PRESENT = 0x19
+    STRX = 0x1A
+    ADDRX = 0x1B
+    DATA16 = 0x1E
+    LINE_STRP = 0x1F
+    REF_SIG8 = 0x20
+    IMPLICIT_CONST = 0x21
+    LOCLISTX = 0x22
+    RNGLISTX = 0x23
+    STRX1, STRX2, STRX3, STRX4 = range(0x25, 0x29)
+    ADDRX1, ADDRX2, ADDRX3, ADDRX4 = range(0x29, 0x2D)
+
+
+class Encoding:
+    BOOLEAN = 0x02
+    COMPLEX_FLOAT = 0x03
+    FLOAT = 0x04
+    SIGNED = 0x05
+    SIGNED_CHAR = 0x06
+    UNSIGNED = 0x07
+    UNSIGNED_CHAR = 0x08
+    UTF = 0x10
+
+
+class Convention:
+    NORMAL = 1
+    NOCALL = 3
+    PASS_BY_REFERENCE = 4
+    PASS_BY_VALUE = 5
+
+
+CPP_LANGUAGES = frozenset({0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B, 0x3A})
+ASSEMBLY_LANGUAGES = frozenset({0x31, 0x8001})

@@ -1,0 +1,262 @@
+"""Functions by name: which symbol to call, with which type, or why there is none.
+
+The symbol table decides what can be called, because a symbol under the function's own name keeps the
+function's own signature. DWARF supplies the type, and explains a missing symbol.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Hashable
+
+from hil.errors import SymbolError
+from hil.symbols.clang import may_have_changed
+from hil.symbols.cursor import DAMAGE
+from hil.symbols.dwarf.constants import At, Convention, Tag
+from hil.symbols.dwarf.scan import DECLARATION, FUNCTION, INLINED
+from hil.symbols.dwarf.units import Die
+from hil.symbols.elf import ElfSymbol
+from hil.symbols.entities import Function
+from hil.symbols.layout import peeled
+from hil.symbols.program import Program
+from hil.symbols.query import Candidate, listing
+from hil.symbols.typereader import TypeReader, declared_parameters, is_prototyped
+from hil.symbols.types import FunctionType
+
+_NOT_A_CLONE = re.compile(r"\.(cold|localalias)(\.\d+)?$")
+_DELETING_DESTRUCTOR = re.compile(r"_Z.*D0Ev")
+_INLINED = (1, 3)  # DW_INL_inlined, DW_INL_declared_inlined
+_KEEP = "mark it __attribute__((used, noinline)), or load its source with device.load_module()"
+
+
+class Functions:
+    def __init__(self, program: Program, types: TypeReader) -> None:
+        self._program = program
+        self._elf = program.elf
+        self._types = types
+
+    def of_symbol(self, symbol: ElfSymbol, name: str, die: Die | None = None) -> Function:
+        if symbol.is_resolver:
+            raise SymbolError(
+                f"{name}() is an ifunc, chosen when it is loaded; call it from a plain function"
+            )
+        ctype = None
+        if "." not in symbol.name:  # a clone's DWARF describes its original
+            with contextlib.suppress(*DAMAGE):
+                ctype = self._type(die or self._description(symbol), symbol, name)
+        thumb = symbol.kind == "other" and "-m" in (self._elf.architecture or "")  # a label has no Thumb bit
+        return Function(name, symbol.address | thumb, symbol.size, ctype)
+
+    def _type(self, die: Die | None, symbol: ElfSymbol, name: str) -> FunctionType | None:
+        if die is None or _lacks_types(die):
+            return None
+        convention = die.inherited(At.CALLING_CONVENTION) or Convention.NORMAL
+        ctype = self._types.function(die)
+        if convention == Convention.NOCALL or may_have_changed(self._program, die, symbol, ctype):
+            raise SymbolError(
+                f"{name}() cannot be called: it is internal to the program, so the optimiser may have changed "
+                "its parameters, result or calling convention without renaming it; make it non-static and "
+                "mark it __attribute__((used)), or load its source with device.load_module()"
+            )
+        if convention != Convention.NORMAL and not self._is_default_convention(convention):
+            raise SymbolError(
+                f"{name}() has a calling convention of its own (DW_CC {convention:#x}); call it from a plain function"
+            )
+        return ctype
+
+    def _is_default_convention(self, convention: int) -> bool:
+        return convention == (0xC4 if self._elf.float_abi == "hard" else 0xC3)  # DW_CC_LLVM_AAPCS_VFP, _AAPCS
+
+    def _description(self, symbol: ElfSymbol) -> Die | None:
+        here = self._program.functions_at(self._elf.code_address(symbol.address))
+        here = [die for die in here if not die.unit.is_assembly]
+        if own := next((die for die in here if die.symbol_name == symbol.name), None):
+            return own
+        # An alias, assembly, or a function that was merged with an identical one, perhaps of another type.
+        for kind in (FUNCTION, DECLARATION):
+            found = [die for die in self._program.find(symbol.name, kind) if _describes_global(die, symbol)]
+            if found:
+                return found[0] if self._types.fingerprints.agree(found) else None
+        return here[0] if len(here) == 1 else None
+
+    def candidates(self, name: str) -> list[Candidate]:
+        symbols = [symbol for symbol in self._elf.symbols_named(name) if self.is_function(symbol)]
+        groups: dict[Hashable, list[Die]] = {}
+        for die in self._program.find(name, FUNCTION):
+            if not die.unit.is_assembly:
+                key = self.signatures(die)[:1] if die.inherited(At.EXTERNAL) else die.first_origin.offset
+                groups.setdefault(key, []).append(die)
+        candidates = []
+        for dies in groups.values():
+            symbol, die = self._symbol_of(dies)
+            symbols = [other for other in symbols if other != symbol]
+            candidates.append(
+                Candidate(
+                    is_global=bool(die.inherited(At.EXTERNAL)),
+                    files=self._program.files_of(die),
+                    outcome=functools.partial(self.of_symbol, symbol, name, die)
+                    if symbol
+                    else self._why_missing(name, dies),
+                    line=die.inherited(At.DECL_LINE),
+                    signatures=self.signatures(die),
+                )
+            )
+        for symbol in symbols:
+            files = self._files_of_symbol(symbol)
+            candidates.append(
+                Candidate(symbol.is_global, files, functools.partial(self.of_symbol, symbol, name))
+            )
+        if not candidates and (clones := self.clones(name)):
+            candidates.append(Candidate(False, (), _cloned(name, clones)))
+        return candidates
+
+    def is_function(self, symbol: ElfSymbol) -> bool:
+        """Assembly may leave a function's symbol a plain label."""
+        if symbol.kind != "other" or symbol.thread_local:
+            return symbol.kind == "function"
+        if declared := self._program.find(symbol.name, DECLARATION):
+            return declared[0].tag == Tag.SUBPROGRAM and self._elf.is_code(symbol.address)
+        return self._elf.is_instruction(symbol.address)
+
+    def _files_of_symbol(self, symbol: ElfSymbol) -> tuple[str, ...]:
+        if found := self._program.rows_at(self._elf.code_address(symbol.address)):
+            return (found[0].path(found[1][-1].file),)
+        return (symbol.file,) if symbol.file else ()
+
+    def signatures(self, die: Die) -> tuple[str, ...]:
+        if not die.first_origin.unit.is_cpp:
+            return ()
+        parameters, variadic = declared_parameters(die)
+        this = peeled(parameters[0].type) if parameters and parameters[0].inherited(At.ARTIFICIAL) else None
+        suffix = " const" if this and self._types.spell(this.type).startswith("const ") else ""
+        written = [parameter.type for parameter in parameters[1 if this else 0 :]]
+        written = [ctype.type if ctype and ctype.tag == Tag.CONST else ctype for ctype in written]
+        spellings = (
+            [self._types.spell(ctype, "", resolve) for ctype in written] for resolve in (True, False)
+        )
+        return tuple(f"({', '.join(names + ['...'] * variadic)}){suffix}" for names in spellings)
+
+    def _symbol_of(self, dies: list[Die]) -> tuple[ElfSymbol | None, Die]:
+        """The callable symbol of one source function, and the entry that describes it best."""
+        named = [
+            (symbol, die)
+            for die in dies
+            for symbol in self._elf.symbols_named(die.symbol_name or "")
+            if symbol.kind != "object" and not _DELETING_DESTRUCTOR.fullmatch(symbol.name)
+        ]
+        named.sort(key=lambda pair: not pair[0].is_global)
+        for symbol, die in named:
+            if any(
+                start == self._elf.code_address(symbol.address) for start, _ in self._program.live_ranges(die)
+            ):
+                return symbol, die
+        for symbol, die in named:  # merged with an identical function, so its own entry has no code
+            if symbol.is_global:
+                if die.inherited(At.EXTERNAL):
+                    return symbol, die
+            elif symbol.file == self._program.files_of(die)[0].rpartition("/")[2]:
+                here = self._program.functions_at(self._elf.code_address(symbol.address))
+                if not any(other.symbol_name == symbol.name for other in here):
+                    return symbol, die
+        return None, dies[0]
+
+    def clones(self, symbol_name: str) -> list[ElfSymbol]:
+        prefix = symbol_name + "."
+        found = (s for s in self._elf.symbols if s.name.startswith(prefix) and s.kind == "function")
+        return [symbol for symbol in found if not _NOT_A_CLONE.search(symbol.name)]
+
+    def _clones_of(self, dies: list[Die]) -> list[ElfSymbol]:
+        starts = {start for die in dies for start, _ in self._program.live_ranges(die)}
+        names = dict.fromkeys(die.symbol_name or "" for die in dies)
+        return [s for name in names for s in self.clones(name) if self._elf.code_address(s.address) in starts]
+
+    def inlined_copies(self, name: str) -> list[tuple[Die, Die]]:
+        """(host, copy) for each copy of `name` that is inlined into a function that is in the program."""
+        return [
+            (host, copy)
+            for host in self._program.find(name, INLINED)
+            if self._program.live_ranges(host)
+            for copy in host.descendants(Tag.INLINED_SUBROUTINE)
+            if self._program.qualified_name(copy) == name
+        ]
+
+    def _hosts_of(self, name: str, dies: list[Die]) -> list[str]:
+        origins = {die.first_origin for die in dies}
+        hosts = (host for host, copy in self.inlined_copies(name) if copy.first_origin in origins)
+        return [f"{self._program.qualified_name(host)}()" for host in hosts]
+
+    def _why_missing(self, name: str, dies: list[Die]) -> str:
+        if clones := self._clones_of(dies):
+            return _cloned(name, clones)
+        if any(self._program.live_ranges(die) for die in dies):
+            return f"{name}() has code but no symbol in {self._elf.path.name}; link without -x or -s, and do not strip it"
+        if hosts := self._hosts_of(name, dies):
+            return f"{name}() was inlined into {listing(hosts)} and has no code of its own; {_KEEP}"
+        if any(At.LOW_PC in die or At.RANGES in die for die in dies):
+            return (
+                f"{name}() was dropped by the linker (--gc-sections) because nothing calls it; load its source "
+                f"with device.load_module(), or link with -Wl,--undefined={dies[0].symbol_name}"
+            )
+        if any(die.get(At.INLINE) in _INLINED for die in dies):
+            return f"{name}() was inlined wherever it is called and has no code of its own; {_KEEP}"
+        return f"{name}() was dropped by the optimiser, as unused or folded into its callers; {_KEEP}"
+
+    def check_interceptable(self, function: Function) -> None:
+        name = function.name
+        here = self._program.functions_at(self._elf.code_address(function.address))
+        own = [die for die in here if self._program.qualified_name(die) == name]
+        dies = [
+            die
+            for die in self._program.find(name, FUNCTION)
+            if any(self._is_same_function(die, other) for other in own)
+        ]
+        fix = f'load its sources with mocks=["{name}"], or mark it __attribute__((noipa)) (Clang: noinline, weak)'
+        if clones := self._clones_of(dies) if own else self.clones(name):
+            reason = f"the compiler cloned it as {listing(clone.name for clone in clones)}"
+        elif hosts := self._hosts_of(name, dies):
+            reason = f"it was inlined into {listing(hosts)}"
+        elif any(die.get(At.INLINE) in _INLINED for die in dies) and not self._program.index.find(
+            name, INLINED
+        ):
+            reason = "it was inlined and folded into a caller"
+        else:
+            return
+        raise SymbolError(f"some calls of {name}() cannot be intercepted: {reason}; {fix}")
+
+    def _is_same_function(self, one: Die, other: Die) -> bool:
+        """Each unit has its own entry for a function from a header, static or not."""
+        if one.first_origin is other.first_origin:
+            return True
+        if self.signatures(one)[:1] != self.signatures(other)[:1]:
+            return False
+        if one.inherited(At.EXTERNAL) and other.inherited(At.EXTERNAL):
+            return True
+        places = {(self._program.file_of(die), die.inherited(At.DECL_LINE)) for die in (one, other)}
+        return len(places) == 1
+
+
+def _cloned(name: str, clones: list[ElfSymbol]) -> str:
+    return (
+        f"{name}() exists only as the compiler's clone {listing(clone.name for clone in clones)}, whose "
+        f"parameters may differ, so it is not called; {_KEEP}"
+    )
+
+
+def _lacks_types(function: Die) -> bool:
+    """-g1 and -gline-tables-only describe every function as they would `void f()`."""
+    if function.type or function.inherited(At.PROTOTYPED) or declared_parameters(function)[0]:
+        return False
+    unit = function.first_origin.unit
+    if unit.is_assembly or re.search(r" -g(gdb)?1\b", unit.producer):
+        return True
+    # A full description has a place in the source; Clang's line tables do not.
+    return function.inherited(At.DECL_LINE) is None
+
+
+def _describes_global(die: Die, symbol: ElfSymbol) -> bool:
+    if die.tag != Tag.SUBPROGRAM or die.unit.is_assembly or die.symbol_name != symbol.name:
+        return False
+    is_builtin = At.DECLARATION in die and not die.get(At.DECL_LINE)  # GCC lists those with no parameters
+    return bool(die.inherited(At.EXTERNAL)) and is_prototyped(die) and not is_builtin

@@ -1,0 +1,183 @@
+"""Between addresses and places in the source."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+
+from hil.errors import SymbolError
+from hil.symbols.dwarf.constants import At, Tag
+from hil.symbols.dwarf.lines import Row
+from hil.symbols.dwarf.ranges import ranges_of
+from hil.symbols.dwarf.scan import FUNCTION
+from hil.symbols.dwarf.units import Die
+from hil.symbols.entities import Location
+from hil.symbols.functions import Functions
+from hil.symbols.program import Program
+from hil.symbols.query import Query, listing, short_path, suggestion
+
+_OPTIMISING = re.compile(r" -O([1-9sgz]|fast)?( |$)")
+
+
+class Places:
+    def __init__(self, program: Program, functions: Functions) -> None:
+        self._program = program
+        self._elf = program.elf
+        self._functions = functions
+
+    def function_name(self, pc: int) -> str | None:
+        """The innermost one, which may be inlined."""
+        scopes = [scope for scope in self._program.scopes_at(pc) if scope.tag != Tag.LEXICAL_BLOCK]
+        if scopes and (name := self._program.qualified_name(scopes[-1])):
+            return name
+        symbol = self._elf.symbol_at(pc)
+        return symbol.name if symbol and symbol.kind != "object" else None
+
+    def source_line(self, pc: int, statement_only: bool = False) -> tuple[str | None, int | None]:
+        found = self._program.rows_at(pc)
+        if found is None:
+            return None, None
+        table, rows = found
+        row = max(reversed(rows), key=lambda row: (row.line > 0, row.is_statement))
+        if statement_only and not (row.address == pc and row.is_statement):
+            return None, None
+        return table.path(row.file), row.line or None
+
+    def locate(self, pc: int) -> Location:
+        return Location(self.function_name(pc), *self.source_line(pc))
+
+    def lines(self) -> Iterator[tuple[int, int, str, int]]:
+        for unit in self._program.info.units:
+            table = self._program.line_table(unit)
+            for sequence in self._program.sequences(unit) if table else ():
+                groups = [
+                    (start, list(rows))
+                    for start, rows in itertools.groupby(sequence.rows, lambda r: r.address)
+                ]
+                for (start, rows), (end, _) in itertools.pairwise([*groups, (sequence.end, [])]):
+                    places = dict.fromkeys(
+                        (r.file, r.line) for r in rows if r.line and (r.is_statement or r is rows[-1])
+                    )
+                    if table and start < end:
+                        yield from ((start, end, table.path(file), line) for file, line in places)
+
+    def after_prologue(self, entry: int) -> int:
+        """The first address at which the parameters are where DWARF says they are."""
+        functions = self._program.functions_at(entry)
+        if not functions or functions[0].unit.is_assembly:
+            return entry
+        function = functions[0]
+        end = next(end for start, end in self._program.live_ranges(function) if start <= entry < end)
+        sequences = self._program.sequences(function.unit).at(entry)
+        rows = [row for sequence in sequences for row in sequence.rows if entry <= row.address < end]
+        if marked := next((row for row in rows if row.ends_prologue), None):
+            return marked.address
+        # Optimised code has location lists from its first instruction, and no line that every path passes once.
+        if _OPTIMISING.search(function.unit.producer) or _tracks_variables(function, rows):
+            return entry
+        return next((row.address for row in rows if row.address > entry and row.is_statement), entry)
+
+    def of_function(self, query: Query) -> set[int]:
+        """One stop for each way into a function: its own code, its clones and its inlined copies."""
+        program = self._program
+        entries: set[int] = set()
+        parts: set[int] = set()
+        for die in program.find(query.name, FUNCTION):
+            if self._matches(die, query) and (ranges := program.live_ranges(die)):
+                symbol = self._elf.symbol_at(ranges[0][0])
+                # The rest of a function that GCC split is entered from its first part, which has a stop already.
+                (parts if symbol and ".part." in symbol.name else entries).add(ranges[0][0])
+        if not query.file and not query.signature:
+            symbols = (*self._elf.symbols_named(query.name), *self._functions.clones(query.name))
+            entries |= {
+                self._elf.code_address(s.address) for s in symbols if self._functions.is_function(s)
+            } - parts
+        stops = {self.after_prologue(entry) for entry in entries}
+        for _, copy in self._functions.inlined_copies(query.name):
+            if self._matches(copy, query) and (entry := _inlined_entry(copy)) is not None:
+                (parts if _is_split_part(copy) else stops).add(self._elf.code_address(entry))
+        return stops or parts
+
+    def _matches(self, die: Die, query: Query) -> bool:
+        if query.file and not self._program.is_in_file(die, query.file):
+            return False
+        return query.accepts(self._functions.signatures(die))
+
+    def of_line(self, file: str, line: int) -> set[int]:
+        statements = self._statements(file)
+        paths = sorted({path for path, _ in statements})
+        if len(paths) > 1:
+            choices = listing(f'"{short_path(path, paths)}:{line}"' for path in paths)
+            raise SymbolError(
+                f"'{file}' is ambiguous: {len(paths)} source files have that name; pick one of {choices}"
+            )
+        nearest = min((row.line for _, row in statements if row.line >= line), default=None)
+        stops: dict[int, int] = {}  # the first address in each block
+        for address in sorted(row.address for _, row in statements if row.line == nearest):
+            scopes = self._program.scopes_at(address)
+            if nearest == line or self._starts_by(scopes, paths[0], line):
+                is_entry = bool(scopes) and self._program.live_ranges(scopes[0])[0][0] == address
+                stops.setdefault(
+                    scopes[-1].offset if scopes else -1, self.after_prologue(address) if is_entry else address
+                )
+        if not stops:
+            following = f"; the next line with code is {nearest}" if nearest else ""
+            raise SymbolError(
+                f"{file}:{line} has no code: it is outside every function, or its function was dropped or "
+                f"optimised away{following}"
+            )
+        return set(stops.values())
+
+    def _starts_by(self, scopes: list[Die], path: str, line: int) -> bool:
+        """Is one of these functions already open at that line?"""
+        if not scopes or scopes[0].unit.is_assembly:
+            return True
+        functions = (
+            s for s in reversed(scopes) if s.tag != Tag.LEXICAL_BLOCK and self._program.file_of(s) == path
+        )
+        return any(
+            (function.inherited(At.DECL_LINE) or 0) <= line for function in itertools.islice(functions, 1)
+        )
+
+    def _statements(self, file: str) -> list[tuple[str, Row]]:
+        statements: list[tuple[str, Row]] = []
+        tables = [
+            (unit, table) for unit in self._program.info.units if (table := self._program.line_table(unit))
+        ]
+        is_known = False
+        for unit, table in tables:
+            if files := table.files_matching(file):
+                is_known = True
+                for sequence in self._program.sequences(unit):
+                    rows = (row for row in sequence.rows if row.file in files and row.is_statement)
+                    statements += ((table.path(row.file), row) for row in rows if row.address < sequence.end)
+        if not is_known:
+            names = {path.rpartition("/")[2] for _, table in tables for path in table.paths}
+            wanted = file.rpartition("/")[2]
+            hint = f'; try "{wanted}"' if wanted in names else suggestion(wanted, sorted(names))
+            raise SymbolError(
+                f"{self._elf.path.name} has no line information for '{file}'{hint or '; build it with -g'}"
+            )
+        return statements
+
+
+def _tracks_variables(function: Die, rows: list[Row]) -> bool:
+    has_lists = any(isinstance(die.get(At.LOCATION), int) for die in function.children(Tag.PARAMETER))
+    return has_lists or (len(rows) > 1 and rows[0].address == rows[1].address)
+
+
+def _inlined_entry(copy: Die) -> int | None:
+    if At.ENTRY_PC in copy and not copy.is_constant(At.ENTRY_PC):
+        return copy.number(At.ENTRY_PC)
+    starts = [start for start, _ in ranges_of(copy)]
+    return min(starts) if starts else copy.get(At.LOW_PC)
+
+
+def _is_split_part(copy: Die) -> bool:
+    """GCC shows a part that it split off and inlined again as a call from the function's own heading."""
+    place = copy.get(At.CALL_LINE), copy.get(At.CALL_COLUMN)
+    return "GNU" in copy.unit.producer and place == (
+        copy.inherited(At.DECL_LINE),
+        copy.inherited(At.DECL_COLUMN),
+    )

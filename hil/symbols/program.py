@@ -1,0 +1,176 @@
+"""The DWARF of a linked program, by address.
+
+The linker leaves the DWARF of what it dropped in place, with address 0, and on Cortex-M that is also a
+real address. So nothing at 0 is believed unless the symbol table has a function of that name there.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+from functools import cached_property
+
+from hil.symbols.cursor import DAMAGE
+from hil.symbols.dwarf.constants import At, Tag
+from hil.symbols.dwarf.lines import LineSequence, LineTable, Row
+from hil.symbols.dwarf.macros import Macros
+from hil.symbols.dwarf.paths import path_matches
+from hil.symbols.dwarf.ranges import covers, ranges_of
+from hil.symbols.dwarf.scan import Outline, outline_of
+from hil.symbols.dwarf.units import DebugInfo, Die, Unit
+from hil.symbols.elf import ElfFile, ElfSymbol
+from hil.symbols.index import NameIndex
+from hil.symbols.spans import Spans
+
+
+class Program:
+    def __init__(self, elf: ElfFile) -> None:
+        self.elf = elf
+        self.info = DebugInfo(elf)
+        self.macros = Macros(self.info)
+        self.index = NameIndex(self.info, self.macros)
+        self._outlines: dict[Unit, Outline] = {}
+        self._functions: dict[Unit, Spans[Die]] = {}
+        self._line_tables: dict[Unit, LineTable | None] = {}
+        self._sequences: dict[Unit, Spans[LineSequence]] = {}
+
+    def find(self, name: str, kinds: str) -> list[Die]:
+        return [self.info.die(offset) for offset in self.index.find(name, kinds)]
+
+    def outline(self, unit: Unit) -> Outline:
+        """Empty for a damaged unit."""
+        if unit not in self._outlines:
+            try:
+                self._outlines[unit] = outline_of(unit)
+            except DAMAGE:
+                self._outlines[unit] = Outline()
+        return self._outlines[unit]
+
+    def qualified_name(self, die: Die) -> str | None:
+        origin = die.first_origin
+        if origin.unit.is_cpp and (name := self.outline(origin.unit).names.get(origin.offset)):
+            return name
+        return die.name
+
+    # Code
+
+    @cached_property
+    def _functions_at_zero(self) -> list[ElfSymbol]:
+        return [s for s in self.elf.symbols if s.kind == "function" and self.elf.code_address(s.address) == 0]
+
+    def _may_be_live(self, start: int) -> bool:
+        return self.elf.is_code(start) if start else bool(self._functions_at_zero)
+
+    def live_ranges(self, function: Die) -> list[tuple[int, int]]:
+        """The ranges of a function that are really in the program."""
+        ranges = [(self.elf.code_address(start), end) for start, end in ranges_of(function)]
+        return [
+            (start, end)
+            for start, end in ranges
+            if self._may_be_live(start)
+            if start or any(is_symbol_of(s, function) and s.size in (0, end) for s in self._functions_at_zero)
+        ]
+
+    @cached_property
+    def _units(self) -> Spans[Unit]:
+        spans: list[tuple[int, int, Unit]] = []
+        for unit in self.info.units:
+            with contextlib.suppress(*DAMAGE):
+                ranges = self.info.address_ranges.get(unit.offset) or ranges_of(unit.root)
+                spans += ((start, end, unit) for start, end in ranges if self._may_be_live(start))
+        return Spans(spans)
+
+    def functions_in(self, unit: Unit) -> Spans[Die]:
+        if unit not in self._functions:
+            spans: list[tuple[int, int, Die]] = []
+            for offset in self.outline(unit).code:
+                with contextlib.suppress(*DAMAGE):
+                    die = unit.die(offset)
+                    spans += ((start, end, die) for start, end in self.live_ranges(die))
+            self._functions[unit] = Spans(spans)
+        return self._functions[unit]
+
+    def functions_at(self, pc: int) -> list[Die]:
+        """More than one where the linker has merged identical or C++ inline functions."""
+        return [die for unit in self._units.at(pc) for die in self.functions_in(unit).at(pc)]
+
+    def scopes_at(self, pc: int) -> list[Die]:
+        """The function, blocks and inlined calls around `pc`, outermost first."""
+        functions = self.functions_at(pc)
+        symbol = self.elf.symbol_at(pc)
+        scopes = sorted(functions, key=lambda die: not (symbol and is_symbol_of(symbol, die)))[:1]
+        while scopes and (inner := _scope_inside(scopes[-1], pc)):
+            scopes += inner
+        return scopes
+
+    # Lines
+
+    def line_table(self, unit: Unit) -> LineTable | None:
+        if unit not in self._line_tables:
+            try:
+                self._line_tables[unit] = LineTable(unit)
+            except DAMAGE:
+                self._line_tables[unit] = None
+        return self._line_tables[unit]
+
+    def sequences(self, unit: Unit) -> Spans[LineSequence]:
+        """The line sequences of the code that is really in the program."""
+        if unit not in self._sequences:
+            live = []
+            with contextlib.suppress(*DAMAGE):
+                table = self.line_table(unit)
+                sequences = table.sequences if table and not unit.signature else []
+                live = [s for s in sequences if s.start and self.elf.is_code(s.start)]
+                live += self._live_at_zero(unit, [s for s in sequences if s.start == 0])
+            self._sequences[unit] = Spans((s.start, s.end, s) for s in live)
+        return self._sequences[unit]
+
+    def _live_at_zero(self, unit: Unit, candidates: list[LineSequence]) -> list[LineSequence]:
+        """The one that starts nearest below the declaration of the function at 0, if that is in this unit."""
+        if not candidates or not self._functions_at_zero:
+            return []
+        for function in self.functions_in(unit).at(0):
+            line = function.inherited(At.DECL_LINE) or 0
+            return [min(candidates, key=lambda s: (s.rows[0].line < line, abs(s.rows[0].line - line)))]
+        return []
+
+    def rows_at(self, pc: int) -> tuple[LineTable, list[Row]] | None:
+        """The rows of the last address at or before `pc`. Optimised code has several at one address."""
+        for unit in self._units.at(pc):
+            table = self.line_table(unit)
+            for sequence in self.sequences(unit).at(pc):
+                end = bisect.bisect_right(sequence.rows, pc, key=_address)
+                start = bisect.bisect_left(sequence.rows, sequence.rows[end - 1].address, key=_address)
+                if table and start < end:
+                    return table, sequence.rows[start:end]
+        return None
+
+    def file_of(self, die: Die, attribute: int = At.DECL_FILE) -> str | None:
+        holder = next((origin for origin in die.origins() if attribute in origin), None)
+        table = holder and self.line_table(holder.unit)
+        return table.path(holder.number(attribute)) if holder and table else None
+
+    def files_of(self, die: Die) -> tuple[str, ...]:
+        """The file that was being compiled, then the one that holds the definition, if that is a header."""
+        return tuple(dict.fromkeys(filter(None, (die.first_origin.unit.full_path, self.file_of(die)))))
+
+    def is_in_file(self, die: Die, file: str) -> bool:
+        return any(path_matches(path, file) for path in self.files_of(die))
+
+
+def _address(row: Row) -> int:
+    return row.address
+
+
+def is_symbol_of(symbol: ElfSymbol, die: Die) -> bool:
+    """Does the symbol bear this entry's name, with or without a clone's suffix?"""
+    return die.symbol_name in (symbol.name, symbol.name.partition(".")[0])
+
+
+def _scope_inside(scope: Die, pc: int) -> list[Die]:
+    for child in scope.children(Tag.LEXICAL_BLOCK, Tag.INLINED_SUBROUTINE):
+        if covers(child, pc):
+            return [child]
+        if At.LOW_PC not in child and At.RANGES not in child and (inner := _scope_inside(child, pc)):
+            return [child, *inner]
+    return []

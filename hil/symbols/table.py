@@ -1,0 +1,213 @@
+"""The names, types and lines of one ELF file.
+
+Nothing is read until it is asked for. A global function costs the symbol table and the one unit that holds
+its address; any other name costs the index of all names, which is built once and then cached on disk.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+
+from hil.errors import SymbolError
+from hil.symbols.constants import Constants
+from hil.symbols.cursor import DAMAGE
+from hil.symbols.dwarf import scan
+from hil.symbols.elf import ElfFile
+from hil.symbols.entities import Constant, Function, Location, Overloads, Variable
+from hil.symbols.functions import Functions
+from hil.symbols.guard import reading
+from hil.symbols.places import Places
+from hil.symbols.program import Program
+from hil.symbols.query import Candidate, Query, choose, listing, short_path, suggestion
+from hil.symbols.typereader import TypeReader, is_named
+from hil.symbols.types import CType
+from hil.symbols.variables import Variables
+
+__all__ = ["Constant", "Function", "Location", "Overloads", "SymbolTable", "Variable"]
+
+_Entity = Function | Overloads | Variable | Constant
+_NAMED_KINDS = scan.FUNCTION + scan.VARIABLE + scan.LOCAL_STATIC + scan.ENUMERATOR + scan.MACRO
+
+
+class SymbolTable:
+    def __init__(self, elf: ElfFile) -> None:
+        self.elf = elf
+        self.program = Program(elf)
+        self.types = TypeReader(self.program)
+        self.variables = Variables(self.program, self.types)
+        self._functions = Functions(self.program, self.types)
+        self._constants = Constants(self.program, self.types)
+        self.places = Places(self.program, self._functions)
+        self._found: dict[Query, _Entity] = {}
+        self._named_types: dict[Query, CType | None] = {}
+
+    def lookup(self, name: str) -> _Entity:
+        """Finds "name", "file.c:name", "function::static", "ns::f" or "ns::f(int)". `SymbolError` says why not."""
+        query = Query.parse(name)
+        if query not in self._found:
+            with reading(self.elf, f"'{name}'"):
+                self._found[query] = self._global(query) or self._search(query)
+        return self._found[query]
+
+    def _global(self, query: Query) -> _Entity | None:
+        symbol = self.elf.symbol(query.name)
+        if query.file or query.signature or not symbol or not symbol.is_global:
+            return None
+        if not self._functions.is_function(symbol):
+            return self.variables.of_symbol(symbol, query.name)
+        overload = f"_Z{len(query.name)}{query.name}"
+        if any(name.startswith(overload) for name in self._mangled_names):
+            return None
+        return self._functions.of_symbol(symbol, query.name)
+
+    @cached_property
+    def _mangled_names(self) -> list[str]:
+        return [symbol.name for symbol in self.elf.symbols if symbol.name.startswith("_Z")]
+
+    def _search(self, query: Query) -> _Entity:
+        name = query.name
+        data = [symbol for symbol in self.elf.symbols_named(name) if not self._functions.is_function(symbol)]
+        everywhere = self._functions.candidates(name) + self.variables.candidates(name, data)
+        if candidates := query.select(everywhere):
+            return _resolve(name, candidates)
+        if not query.signature and (constant := self._constants.find(name, query.file)):
+            return constant
+        statics = self.variables.local_candidates(name)
+        if candidates := query.select(statics):
+            return choose(name, candidates).resolve()
+        raise SymbolError(self._why_unknown(query, everywhere + statics))
+
+    def _why_unknown(self, query: Query, others: list[Candidate]) -> str:
+        name, image = query.name, self.elf.path.name
+        if query.signature and (overloads := [f'"{name}{c.signatures[-1]}"' for c in others if c.signatures]):
+            return f"{image} has no {name}{query.signature}; it has {listing(overloads)}"
+        if query.signature and others:
+            return f"'{name}' is not a C++ function; leave out {query.signature}"
+        if query.file and others:
+            files = listing(short_path(other.files[0]) for other in others if other.files)
+            return f"'{name}' is not defined in {query.file}" + (f", but in {files}" if files else "")
+        if self.elf.stripped:
+            return f"{image} has no '{name}': it is stripped; use the ELF file as the linker wrote it"
+        message = f"{image} has no function, variable or constant '{name}'" + (
+            f" in {query.file}" if query.file else ""
+        )
+        if self.program.index.find(name, scan.TYPE):
+            return f"{message}; that is a type, which device.new() takes"
+        if self.program.index.find(name, scan.DECLARATION):
+            return f"{message}; it is declared, but no definition was linked; add its source file"
+        if self.program.index.find(name, scan.MACRO) and not query.file:
+            return f"{message}; a macro of that name is removed again by #undef"
+        if damaged := self.program.index.damaged_units:
+            message += f" (the debug information of {len(damaged)} of its files is damaged)"
+        if hint := suggestion(name, self._all_names):
+            return message + hint
+        if not self.program.info.data:
+            return f"{message}; build it with -g3 for constants and types"
+        if name.isupper() and not (
+            self.program.info.section("macro") or self.program.info.section("macinfo")
+        ):
+            return f"{message}; macros need -g3 (Clang: -fdebug-macro)"
+        return (
+            f"{message}; check the spelling, and that the build keeps it: compilers leave out what is unused"
+        )
+
+    @cached_property
+    def _all_names(self) -> list[str]:
+        symbols = (s.name for s in self.elf.symbols if s.kind != "other" or s.is_global)
+        plain = (name for name in symbols if name.isidentifier() and not name.startswith("_Z"))
+        return sorted({*plain, *self.program.index.names(_NAMED_KINDS)})
+
+    def names(self) -> list[str]:
+        """The names that `lookup` knows of, whether or not each can be used."""
+        with reading(self.elf, "its names"):
+            return list(self._all_names)
+
+    def named_type(self, name: str) -> CType | None:
+        """A typedef, a class, "struct fir", "union u" or "enum e", optionally after "file.c:"."""
+        query = Query.parse(name)
+        if query not in self._named_types:
+            with reading(self.elf, f"'{name}'"):
+                self._named_types[query] = self._find_type(query.file, " ".join(query.name.split()))
+        return self._named_types[query]
+
+    def _find_type(self, file: str | None, name: str) -> CType | None:
+        keyword, _, rest = name.partition(" ")
+        bare = rest if keyword in ("struct", "class", "union", "enum") else name
+        dies = [die for die in self.program.find(bare, scan.TYPE) if is_named(die, name)]
+        dies = [die for die in dies if not file or self.program.is_in_file(die, file)]
+        layouts = {self.types.fingerprints.of(die): die for die in reversed(dies)}
+        complete = [die for die in layouts.values() if not self.types.is_only_declared(die)]
+        if len(complete) > 1:
+            paths = [die.unit.full_path for die in dies]
+            choices = listing(f'"{short_path(die.unit.full_path, paths)}:{name}"' for die in complete)
+            raise SymbolError(
+                f"the type '{name}' is ambiguous: its layout differs between files; pick one of {choices}"
+            )
+        return self.types.read((complete or dies)[0]) if dies else None
+
+    def breakpoints(self, where: str) -> list[int]:
+        """The even addresses for "func", "file.c:func" or "file.c:21"."""
+        query = Query.parse(where)
+        with reading(self.elf, f"'{where}'"):
+            if query.file and query.name.isdecimal():
+                return sorted(self.places.of_line(query.file, int(query.name)))
+            if stops := self.places.of_function(query):
+                return sorted(stops)
+            found = self.lookup(where)
+            if not isinstance(found, Function):
+                raise SymbolError(
+                    f"'{where}' is not a function; stop at a function's name or at \"file.c:line\""
+                )
+            return [self.places.after_prologue(self.elf.code_address(found.address))]
+
+    def locate(self, pc: int) -> Location:
+        """What is known of an address. Damaged debug information only makes that less."""
+        pc = self.elf.code_address(pc)
+        with contextlib.suppress(*DAMAGE):
+            return self.places.locate(pc)
+        symbol = self.elf.symbol_at(pc)
+        return Location(symbol.name if symbol else None, None, None)
+
+    def statement_at(self, pc: int) -> Location | None:
+        """The location, only if a statement starts exactly at `pc`."""
+        with contextlib.suppress(*DAMAGE):
+            if self.places.source_line(self.elf.code_address(pc), statement_only=True)[1]:
+                return self.locate(pc)
+        return None
+
+    def check_interceptable(self, name: str) -> None:
+        """Raises `SymbolError` if some calls of the function do not go through its symbol."""
+        found = self.lookup(name)
+        if not isinstance(found, Function | Overloads):
+            raise SymbolError(f"'{name}' is not a function, so it cannot be intercepted")
+        with reading(self.elf, f"'{name}'"):
+            for function in found.functions if isinstance(found, Overloads) else (found,):
+                self._functions.check_interceptable(function)
+
+    def lines(self) -> Iterator[tuple[int, int, str, int]]:
+        """(start, end, file, line) for all the code. In optimised code, several lines may share a range."""
+        with reading(self.elf, "its lines"):
+            yield from self.places.lines()
+
+
+def _resolve(name: str, candidates: list[Candidate]) -> _Entity:
+    """C++ functions that differ in their parameters are overloads. Anything else competes for the name."""
+    if any(candidate.is_global for candidate in candidates):
+        candidates = [candidate for candidate in candidates if candidate.is_global or candidate.signatures]
+    by_signature: dict[tuple[str, ...], list[Candidate]] = {}
+    for candidate in candidates:
+        by_signature.setdefault(candidate.signatures[:1], []).append(candidate)
+    if len(by_signature) == 1 or () in by_signature:
+        return choose(name, candidates).resolve()
+    overloads = [choose(name, same) for same in by_signature.values()]
+    usable = [f'"{name}{c.signatures[-1]}"' for c in overloads if not isinstance(c.outcome, str)]
+    for overload in overloads:
+        if usable and isinstance(overload.outcome, str):  # a call meant for it would go to another
+            raise SymbolError(
+                f"not every overload of {name}() is in the program: {name}{overload.signatures[-1]} is "
+                f"missing; pick one of {listing(usable)}"
+            )
+    resolved = (overload.resolve() for overload in overloads)
+    return Overloads(name, tuple(function for function in resolved if isinstance(function, Function)))

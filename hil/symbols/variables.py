@@ -1,0 +1,144 @@
+"""Variables by name: where they are and of which type, or why they are nowhere."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from hil.errors import SymbolError
+from hil.symbols.cursor import DAMAGE
+from hil.symbols.dwarf.constants import At, Tag
+from hil.symbols.dwarf.expression import is_thread_local, static_address
+from hil.symbols.dwarf.scan import DECLARATION, LOCAL_STATIC, VARIABLE
+from hil.symbols.dwarf.units import Die
+from hil.symbols.elf import ElfSymbol
+from hil.symbols.entities import Constant, Variable
+from hil.symbols.program import Program
+from hil.symbols.query import Candidate
+from hil.symbols.typereader import TypeReader, constant_value
+from hil.symbols.types import ArrayType, CType, IntType
+
+
+class Variables:
+    def __init__(self, program: Program, types: TypeReader) -> None:
+        self._program = program
+        self._elf = program.elf
+        self._types = types
+
+    def of_symbol(self, symbol: ElfSymbol, name: str) -> Variable:
+        if symbol.thread_local:
+            raise SymbolError(_thread_local(name))
+        ctype = None
+        with contextlib.suppress(*DAMAGE):
+            ctype = self._type_of(symbol, name)
+        return Variable(name, symbol.address, symbol.size or (ctype.size if ctype else 0), ctype)
+
+    def _type_of(self, symbol: ElfSymbol, name: str) -> CType | None:
+        """From the definition, or else from declarations that agree. A weak definition may have lost."""
+        for kind in (VARIABLE, DECLARATION):
+            dies = [
+                die
+                for die in self._program.find(name, kind)
+                if die.tag != Tag.SUBPROGRAM and die.type and die.symbol_name == symbol.name
+                if die.inherited(At.EXTERNAL)
+            ]
+            types = [(die, _sized(self._types.read(die.type), symbol.size)) for die in dies]
+            fitting = [pair for pair in types if pair[1].size == symbol.size]
+            fitting = fitting or [pair for pair in types if not symbol.size or pair[1].size < symbol.size]
+            if len({self._types.fingerprints.of(die.type) for die, _ in fitting}) == 1:
+                return fitting[0][1]
+        return None
+
+    def candidates(self, name: str, symbols: list[ElfSymbol]) -> list[Candidate]:
+        """Those at file scope. `symbols` are the ones of that name that are not functions."""
+        groups: dict[Hashable, list[Die]] = {}
+        for die in self._program.find(name, VARIABLE):
+            groups.setdefault(None if die.inherited(At.EXTERNAL) else die.first_origin.offset, []).append(die)
+        candidates = [self._candidate(name, dies) for dies in groups.values()]
+        described = {static_address(die) for dies in groups.values() for die in dies}
+        files = {
+            candidate.files[0].rpartition("/")[2]
+            for candidate in candidates
+            if isinstance(candidate.outcome, str)
+        }
+        for symbol in symbols:
+            if (
+                None not in groups
+                if symbol.is_global
+                else not (symbol.address in described or symbol.file in files)
+            ):
+                outcome = functools.partial(self.of_symbol, symbol, name)
+                candidates.append(Candidate(symbol.is_global, (symbol.file,) if symbol.file else (), outcome))
+        return candidates
+
+    def local_candidates(self, name: str) -> list[Candidate]:
+        """Statics inside functions. Each inlined copy of the function may describe them again."""
+        groups: dict[Hashable, list[Die]] = {}
+        for die in self._program.find(name, LOCAL_STATIC):
+            groups.setdefault(self.address_of(die) or die.first_origin, []).append(die)
+        candidates = []
+        for dies in groups.values():
+            unit = dies[0].unit
+            owner = self._program.qualified_name(unit.die(self._program.outline(unit).owners[dies[0].offset]))
+            candidates.append(self._candidate(name, dies)._replace(is_global=False, owner=owner))
+        return candidates
+
+    def _candidate(self, name: str, dies: list[Die]) -> Candidate:
+        die = next((die for die in dies if self.address_of(die) is not None), None)
+        die = die or max(dies, key=lambda die: At.LOCATION in die)
+        is_global = bool(die.inherited(At.EXTERNAL))
+        return Candidate(
+            is_global, self._program.files_of(die), self._outcome(name, die), die.inherited(At.DECL_LINE)
+        )
+
+    def _outcome(self, name: str, die: Die) -> Callable[[], Variable | Constant] | str:
+        symbol = self._elf.symbol(die.symbol_name or "")
+        if is_thread_local(die):
+            return _thread_local(name)
+        if symbol and symbol.is_global and symbol.kind != "function" and die.inherited(At.EXTERNAL):
+            return functools.partial(self.of_symbol, symbol, name)
+        ctype = self._types.read(die.type) if die.type else None
+        address = self.address_of(die)
+        if address is not None:
+            symbol = self._elf.symbol_at(address)
+            size = symbol.size if symbol and symbol.address == address else 0
+            if not (ctype and 0 < size < ctype.size):
+                return lambda: Variable(name, address, size or (ctype.size if ctype else 0), ctype)
+        elif isinstance(ctype, IntType) and ctype.const and die.inherited(At.CONST_VALUE) is not None:
+            value = constant_value(die, ctype)
+            return lambda: Constant(name, value)
+        elif static_address(die) is not None:
+            return (
+                f"the variable '{name}' was dropped by the linker (--gc-sections) because nothing uses it; "
+                f"use it in the firmware, or link with -Wl,--undefined={die.symbol_name}"
+            )
+        elif symbol and self._elf.symbols_named(symbol.name) == [symbol] and symbol.thread_local:
+            return _thread_local(name)
+        fate = "split up or narrowed" if At.LOCATION in die else "dropped"
+        return f"the variable '{name}' was {fate} by the optimiser; mark it volatile or __attribute__((used))"
+
+    def address_of(self, die: Die) -> int | None:
+        """Of a variable that is in the program, in one piece."""
+        address = static_address(die)
+        if address is None or not any(s.address <= address <= s.address + s.size for s in self._elf.sections):
+            return None
+        if address:
+            return address
+        symbol = self._elf.symbol_at(0)  # the linker leaves what it drops at 0
+        return 0 if symbol and symbol.kind == "object" and die.symbol_name in symbol.name.split(".") else None
+
+
+def _thread_local(name: str) -> str:
+    return f"'{name}' is thread-local, so it has no single address; read or write it through a C function"
+
+
+def _sized(ctype: CType, size: int) -> CType:
+    """`extern int table[]` with the count that its symbol gives."""
+    if not isinstance(ctype, ArrayType) or ctype.count is not None or not size or not ctype.element.size:
+        return ctype
+    count = size // ctype.element.size
+    return replace(
+        ctype, name=ctype.name.replace("[]", f"[{count}]", 1), count=count, size=count * ctype.element.size
+    )
