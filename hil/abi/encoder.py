@@ -173,7 +173,8 @@ class TargetDataLayoutEncoder:
         if allocation.address + allocation.size > limit:
             raise OutOfMemory(
                 f"{count} x {element} needs {allocation.address + allocation.size - self._end()} bytes, but "
-                f"{limit - self._end()} of the encoder's {self._capacity} are left; raise its capacity or clear() it"
+                f"{limit - self._end()} of the encoder's {self._capacity} are left; "
+                "raise its capacity or clear() it"
             )
         self._allocations.append(allocation)
         return allocation
@@ -199,8 +200,8 @@ class TargetDataLayoutEncoder:
         for allocation in self._allocations:
             if allocation._written < allocation._count:
                 raise ArgumentError(
-                    f"{allocation!r} is not filled: {allocation._written} of its {allocation._count} elements "
-                    "were written; write the rest"
+                    f"{allocation!r} is not filled: {allocation._written} of its {allocation._count} "
+                    "elements were written; write the rest"
                 )
 
     def clear(self) -> None:

@@ -192,7 +192,7 @@ def compatible(given: CType, wanted: CType) -> bool:
         return compatible(given.element, wanted)
     if isinstance(given, StructType) and isinstance(wanted, StructType):
         return any(m.name is None and m.offset == 0 and compatible(m.type, wanted) for m in given.members)
-    return isinstance(wanted, ArrayType) and same_type(given, innermost(wanted)[0])
+    return False
 
 
 def same_type(a: CType, b: CType, *, deep: bool = True) -> bool:
@@ -213,6 +213,7 @@ def same_type(a: CType, b: CType, *, deep: bool = True) -> bool:
         same_count = a.count == b.count or None in (a.count, b.count)
         return same_count and same_type(a.element, b.element, deep=deep)
     if isinstance(a, StructType) and isinstance(b, StructType):
+        deep = deep or not a.tag  # a struct without a tag cannot point to itself
         return a.tag == b.tag and (not (a.complete and b.complete) or _same_members(a, b, deep))
     if isinstance(a, FunctionType) and isinstance(b, FunctionType):
         return _same_function(a, b, deep)

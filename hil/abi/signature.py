@@ -90,7 +90,8 @@ def parse_type(text: str, machine: str, named_type: NamedType) -> CType:
     """Raises ArgumentError for bad syntax, and SymbolError for a name that `named_type` does not know."""
     if not isinstance(text, str) or len(text) > MAX_LENGTH:
         raise ArgumentError(
-            f'{show(text)} is not a C type; pass text such as "float(float)", of at most {MAX_LENGTH} characters'
+            f'{show(text)} is not a C type; pass text such as "float(float)", '
+            f"of at most {MAX_LENGTH} characters"
         )
     return _Parser(text, machine, named_type).parse()
 
@@ -110,7 +111,7 @@ def check_signature(name: str, stated: CType, actual: FunctionType | None) -> No
 
 
 class _Parser:
-    """Recursive descent over C17 6.7. A declarator is read as the steps that derive its type from the base."""
+    """Recursive descent over C17 6.7. A declarator is read as the steps that derive its type."""
 
     def __init__(self, text: str, machine: str, named_type: NamedType) -> None:
         self._text = text
@@ -196,7 +197,7 @@ class _Parser:
             return ctype, True
         if keyword in ("", "enum"):
             self._unknown(spelled)
-        return StructType(name=spelled, tag=spelled, size=0, align=1, complete=False), False
+        return StructType(name=spelled, tag=name, size=0, align=1, complete=False), False
 
     def _declarator(self) -> tuple[str | None, list[_Derivation]]:
         self._depth += 1

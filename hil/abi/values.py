@@ -244,7 +244,8 @@ class Record:
 
     def __setitem__(self, name: str, value: object) -> NoReturn:
         raise ArgumentError(
-            f"this {self._type.name} is a read-only copy, so {name!r} cannot be set; change dict(value) instead"
+            f"this {self._type.name} is a read-only copy, so {name!r} cannot be set; "
+            "change dict(value) instead"
         )
 
     def __contains__(self, name: object) -> bool:
