@@ -250,6 +250,10 @@ class DebugDevice(LowLevelDevice):
         """
         return []
 
+    def svd(self) -> bytes | None:
+        """The chip's CMSIS-SVD file, if the backend has it."""
+        return None
+
     def serve_debugger(self) -> AbstractContextManager[str]:
         """Yield a "host:port" where a user's gdb can attach to the halted core."""
         raise Unsupported(f"the {self.device_type} backend has no gdb server")

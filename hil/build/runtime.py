@@ -50,7 +50,15 @@ def runtime_flags(target: Target) -> tuple[str, ...]:
 
 
 def link_runtime(target: Target, code: Region, data: Region) -> Path:
-    toolchain, sources, flags = find_toolchain(target), runtime_sources(), runtime_flags(target)
+    return _link_bare(target, runtime_sources(), code, data)
+
+
+def link_memtest(target: Target, code: Region, data: Region) -> Path:
+    return _link_bare(target, [RUNTIME / "memtest" / "memtest.c"], code, data)
+
+
+def _link_bare(target: Target, sources: list[Path], code: Region, data: Region) -> Path:
+    toolchain, flags = find_toolchain(target), runtime_flags(target)
     driver = toolchain.driver
 
     def make(job: Job) -> Path:

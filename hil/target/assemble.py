@@ -87,6 +87,7 @@ def _target(name: str, top: Node, settings: Section) -> Target:
         labgrid=model.LabgridSettings(**given("labgrid")) if given("labgrid") else None,
         options={} if backend in _BACKENDS else settings.section(key_name(backend)).plain(),
         path=top.path,
+        svd=settings.value("svd", None),
         description=settings.value("description", ""),
     )
 

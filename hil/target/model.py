@@ -125,6 +125,7 @@ class Target:
     )  # the section named after a third party's backend
     path: Path | None = None
     description: str = ""
+    svd: Path | None = None  # the peripherals' registers, where the backend has no description of them
     absent_features: frozenset[str] = frozenset()  # those that the file sets to false
     power: PowerSettings | None = None
     lock: LockSettings = LockSettings()

@@ -164,6 +164,7 @@ _BOARD_KEYS: dict[str, Reader] = {
 KEYS: dict[str, Reader] = {
     "version": _version,
     "description": text,
+    "svd": path,
     "extends": text,
     "backend": text,
     "cpu": scalar(find_cpu),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from hil.backends.base import Counter, DebugDevice, Halt, Reason
 from hil.backends.pyocd import probes
@@ -85,6 +86,13 @@ class PyocdDevice(DebugDevice):
                 data = self._link.read(address, size)
                 self._control.check_not_reset()
             return self._comparators.hide(address, data)
+
+    def svd(self) -> bytes | None:
+        source = getattr(self._session.context_state.svd, "filename", None)
+        if source is None or isinstance(source, str):
+            return Path(source).read_bytes() if source else None
+        source.seek(0)
+        return bytes(source.read())
 
     def peek(self, address: int, size: int) -> bytes:
         return self.read(address, size)

@@ -102,13 +102,14 @@ def _create(target: Target) -> Any:
             packs = ", ".join(map(str, settings.pack))
             raise TargetError(f"{target.name}: cannot use the CMSIS pack {packs}: {error}") from error
         raise _cannot_open(target, probe.unique_id, error) from error
-    session.target._svd_location = None  # parsing it takes a second of CPU, for nothing
+    # pyOCD would spend a second of CPU on parsing it at each connection.
+    session.context_state.svd, session.target._svd_location = session.target._svd_location, None
     return session
 
 
 def _check_cpu(target: Target, core_name: str) -> None:
     found = core_name.lower().replace("+", "plus")
-    if found.startswith("cortex-m") and found.removesuffix("plus") != target.cpu.removesuffix("plus"):
+    if target.cpu and found.startswith("cortex-m") and found.removesuffix("plus") != target.cpu.removesuffix("plus"):
         raise TargetError(
             f"{target.name}: the attached chip has a {core_name}, not a {target.cpu}; "
             "check which board is attached, or correct `cpu`"
