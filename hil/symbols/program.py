@@ -11,6 +11,7 @@ import contextlib
 from functools import cached_property
 
 from hil.symbols.cursor import DAMAGE
+from hil.symbols.dwarf.callframes import CallFrames, Description, FrameRules, rules_at
 from hil.symbols.dwarf.constants import At, Tag
 from hil.symbols.dwarf.lines import LineSequence, LineTable, Row
 from hil.symbols.dwarf.macros import Macros
@@ -102,6 +103,21 @@ class Program:
         while scopes and (inner := _scope_inside(scopes[-1], pc)):
             scopes += inner
         return scopes
+
+    @cached_property
+    def _frame_descriptions(self) -> Spans[Description]:
+        sizes_at_zero = {symbol.size for symbol in self._functions_at_zero}
+        found = [
+            *CallFrames(self.elf, ".debug_frame").descriptions(),
+            *CallFrames(self.elf, ".eh_frame").descriptions(),
+        ]
+        at_zero = [d for d in found if d.start == 0 and d.end in sizes_at_zero]
+        live = [d for d in found if d.start] + (at_zero if len(set(at_zero)) == 1 else [])
+        return Spans((d.start, d.end, d) for d in live)
+
+    def frame_rules(self, pc: int) -> FrameRules | None:
+        descriptions = self._frame_descriptions.at(pc)
+        return rules_at(self.elf, descriptions[0], pc) if descriptions else None
 
     # Lines
 

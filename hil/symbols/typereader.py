@@ -301,6 +301,11 @@ def _brackets(counts: list[int | None]) -> str:
     return "".join(f"[{'' if count is None else count}]" for count in counts)
 
 
+def with_count(array: ArrayType, count: int) -> ArrayType:
+    name = array.name.replace("[]", f"[{count}]", 1)
+    return replace(array, name=name, count=count, size=count * array.element.size)
+
+
 def _made_const(ctype: CType) -> CType:
     if isinstance(ctype, ArrayType):
         return replace(ctype, const=True, element=_made_const(ctype.element))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 
 from hil.errors import SymbolError
 from hil.symbols.cursor import DAMAGE
@@ -17,7 +16,7 @@ from hil.symbols.elf import ElfSymbol
 from hil.symbols.entities import Constant, Variable
 from hil.symbols.program import Program
 from hil.symbols.query import Candidate
-from hil.symbols.typereader import TypeReader, constant_value
+from hil.symbols.typereader import TypeReader, constant_value, with_count
 from hil.symbols.types import ArrayType, CType, IntType
 
 
@@ -138,7 +137,4 @@ def _sized(ctype: CType, size: int) -> CType:
     """`extern int table[]` with the count that its symbol gives."""
     if not isinstance(ctype, ArrayType) or ctype.count is not None or not size or not ctype.element.size:
         return ctype
-    count = size // ctype.element.size
-    return replace(
-        ctype, name=ctype.name.replace("[]", f"[{count}]", 1), count=count, size=count * ctype.element.size
-    )
+    return with_count(ctype, size // ctype.element.size)

@@ -1,0 +1,260 @@
+"""Backtraces.
+
+Each step turns one frame's registers into its caller's, by the call frame information or, where there is
+none, by what a call leaves behind. A backtrace ends early rather than go on with an address that cannot
+be a return address.
+
+A frame's pc is *exact* where the code was stopped or interrupted. Anywhere else it is a return address,
+and the frame is looked up one byte before it, inside the call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hil.errors import ArgumentError, HilError
+from hil.symbols.cpus import CPUS, follows_call, rules_at_entry, rules_from_thumb_prologue
+from hil.symbols.cursor import DAMAGE
+from hil.symbols.dwarf.callframes import FrameRules, Rule
+from hil.symbols.dwarf.constants import At, Tag
+from hil.symbols.dwarf.expression import Unavailable, evaluate
+from hil.symbols.dwarf.units import Die
+from hil.symbols.state import FrameState, Read
+from hil.symbols.table import SymbolTable
+
+MOST_FRAMES = 256
+
+# EXC_RETURN and the exception frame (Armv8-M Architecture Reference Manual, B3.19; Armv7-M is a subset).
+_TO_SECURE_HANDLER, _ON_PSP, _NO_FP_STATE, _DEFAULT_STACKING, _ON_SECURE_STACK = 0x01, 0x04, 0x10, 0x20, 0x40
+_STACKED = ("r0", "r1", "r2", "r3", "r12", "lr", "pc", "xpsr")
+_XPSR_REALIGNED = 1 << 9
+_FPCCR, _FPCCR_TS = 0xE000EF34, 1 << 26
+_LONGEST_SAVE_AREA = 512
+
+
+@dataclass(frozen=True)
+class Activation:
+    """One real stack frame, shared by the functions that are inlined in it."""
+
+    table: SymbolTable
+    registers: Mapping[str, int]
+    pc: int  # to look things up at
+    cfa: int | None
+    is_innermost: bool
+    scopes: tuple[Die, ...]
+
+
+@dataclass(frozen=True)
+class Frame:
+    function: str | None
+    file: str | None
+    line: int | None
+    pc: int
+    inlined: bool = False  # into the next frame
+    interrupted: bool = False  # the frame before it is an exception handler's
+    _activation: Activation | None = field(default=None, repr=False, compare=False)
+    _scopes: tuple[Die, ...] = field(
+        default=(), repr=False, compare=False
+    )  # the function, then its open blocks
+
+    def __str__(self) -> str:
+        name = f"{self.function}()" if self.function else f"{self.pc:#010x}"
+        if self.file and self.line:
+            return f"{name} at {self.file.rpartition('/')[2]}:{self.line}"
+        return f"{name} at {self.pc:#010x}" if self.function else name
+
+
+def unwind(
+    tables: Sequence[SymbolTable], registers: Mapping[str, int], read: Read, stop: Callable[[int], bool]
+) -> list[Frame]:
+    """The frames, innermost first, up to but without the first whose pc `stop` accepts."""
+    if "pc" not in registers:
+        return []
+    if not tables or tables[0].elf.machine not in CPUS:
+        return [] if stop(registers["pc"]) else [Frame(None, None, None, registers["pc"])]
+    frames: list[Frame] = []
+    current: dict[str, int] | None = {**registers, "pc": tables[0].elf.code_address(registers["pc"])}
+    exact = True
+    seen = set()
+    while current and len(frames) < MOST_FRAMES and not stop(current["pc"]):
+        if (place := (current["pc"], current.get("sp"))) in seen:
+            break
+        seen.add(place)
+        step = _Step(tables, current, read, exact)
+        frames += step.frames(is_innermost=not frames)
+        current, exact = step.caller, step.caller_is_exact
+    return frames[:MOST_FRAMES]
+
+
+def exception_frame(registers: Mapping[str, int], read: Read) -> dict[str, int]:
+    """At the entry of a Cortex-M handler: the registers of the code that it interrupted."""
+    code = registers.get("lr", 0)
+    if not _is_exception_return(code):
+        raise ArgumentError(f"lr is {code:#010x}, not an EXC_RETURN value: this is not a handler's entry")
+    stack = "psp" if code & _ON_PSP else "sp"
+    if stack not in registers:
+        raise ArgumentError(f"the exception frame is at {stack}, which could not be read")
+    sp = registers[stack]
+    interrupted = dict(registers)
+    if code & _ON_SECURE_STACK and not (code & _TO_SECURE_HANDLER and code & _DEFAULT_STACKING):
+        interrupted |= zip((f"r{n}" for n in range(4, 12)), struct.unpack("<8x8I", read(sp, 40)), strict=True)
+        sp += 40
+    interrupted |= zip(_STACKED, struct.unpack("<8I", read(sp, 32)), strict=True)
+    sp += 32
+    if not code & _NO_FP_STATE:
+        sp += 72
+        with contextlib.suppress(HilError):
+            if code & _ON_SECURE_STACK and int.from_bytes(read(_FPCCR, 4), "little") & _FPCCR_TS:
+                sp += 64
+    interrupted["sp"] = sp + (4 if interrupted["xpsr"] & _XPSR_REALIGNED else 0)
+    interrupted["xpsr"] &= ~_XPSR_REALIGNED
+    if stack == "psp":
+        interrupted["psp"] = interrupted["sp"]
+    return interrupted
+
+
+def _is_exception_return(address: int) -> bool:
+    return address & 0xFFFFFF82 == 0xFFFFFF80
+
+
+class _Step:
+    """One real frame, and the way to its caller."""
+
+    def __init__(
+        self, tables: Sequence[SymbolTable], registers: Mapping[str, int], read: Read, exact: bool
+    ) -> None:
+        self._tables = tables
+        self._registers = registers
+        self._read = read
+        self._exact = exact
+        self._pc = registers["pc"] - (not exact)
+        self._table = self._table_of(self._pc)
+        self._state = FrameState(tables[0].elf, registers, read)
+        self._cfa: int | None = None  # only where the CFI vouches for it
+        self.caller: dict[str, int] | None = None
+        self.caller_is_exact = False
+        with contextlib.suppress(Unavailable, HilError, *DAMAGE):
+            self._find_caller()
+
+    def _table_of(self, pc: int) -> SymbolTable | None:
+        return next((table for table in self._tables if table.elf.is_code(pc)), None)
+
+    def _find_caller(self) -> None:
+        if rules := self._table and self._table.program.frame_rules(self._pc):
+            self._cfa = self._cfa_by(rules)
+            self._accept(self._restore(rules, self._cfa), is_guess=False)
+            return
+        for rules in self._guesses():
+            with contextlib.suppress(Unavailable):
+                self._accept(self._restore(rules, self._cfa_by(rules)), is_guess=True)
+                return
+
+    def _guesses(self) -> Iterator[FrameRules]:
+        machine = self._tables[0].elf.machine
+        symbol = self._table and self._table.elf.symbol_at(self._pc)
+        if self._table and symbol and machine == "arm":
+            start = symbol.address & ~1
+            yield rules_from_thumb_prologue(self._table.elf.read(start, self._registers["pc"] - start))
+        if self._exact:
+            yield rules_at_entry(machine)
+
+    def _cfa_by(self, rules: FrameRules) -> int:
+        if rules.cfa_expression is not None:
+            return evaluate(rules.cfa_expression, self._state)[0].number
+        return self._state.register(rules.cfa_register) + rules.cfa_offset
+
+    def _restore(self, rules: FrameRules, cfa: int) -> dict[str, int]:
+        cpu = self._state.cpu
+        kept = cpu.preserved | {"psp"}
+        caller = {name: value for name, value in self._registers.items() if name in kept} | {"sp": cfa}
+        saved = {number: rule for number, rule in rules.saved.items() if number in cpu.names}
+        saved.setdefault(rules.return_column, Rule("register", rules.return_column))
+        load = self._loader([cfa + rule.number for rule in saved.values() if rule.kind == "at offset"])
+        for number, rule in saved.items():
+            name = "pc" if number == rules.return_column else cpu.names[number]
+            try:
+                caller[name] = self._recover(rule, cfa, load)
+            except Unavailable:
+                caller.pop(name, None)
+        return caller
+
+    def _loader(self, addresses: list[int]) -> Callable[[int], int]:
+        """Reads words. Those at `addresses` come in one read, since each is a round trip to a board."""
+        state, size = self._state, self._state.word_size
+        start, block = min(addresses, default=0), b""
+        if addresses and max(addresses) - start < _LONGEST_SAVE_AREA:
+            with contextlib.suppress(Unavailable):
+                block = state.memory(start, max(addresses) - start + size)
+
+        def load(address: int) -> int:
+            at = address - start
+            data = block[at : at + size] if 0 <= at <= len(block) - size else state.memory(address, size)
+            return int.from_bytes(data, state.order)
+
+        return load
+
+    def _recover(self, rule: Rule, cfa: int, load: Callable[[int], int]) -> int:
+        if rule.kind == "undefined":
+            raise Unavailable
+        if rule.kind == "register":
+            return self._state.register(rule.number)
+        value = (
+            evaluate(rule.expression, self._state, stack=(cfa,))[0].number
+            if rule.expression
+            else cfa + rule.number
+        )
+        return load(value) if rule.kind.startswith("at") else value
+
+    def _accept(self, caller: dict[str, int], is_guess: bool) -> None:
+        if "pc" not in caller or caller.get("sp", -1) < self._registers.get("sp", 0):
+            raise Unavailable
+        address = caller["pc"]
+        if self._tables[0].elf.machine == "arm" and _is_exception_return(address):
+            self.caller = exception_frame({**caller, "lr": address}, self._read)
+            self.caller["pc"] &= ~1
+            self.caller_is_exact = True
+            return
+        caller["pc"] = pc = address & self._state.cpu.address_mask
+        table = self._table_of(pc - 1)
+        if table is None or not follows_call(table.elf, pc):
+            raise Unavailable
+        # Once a function has made a call, lr points back into it, and says nothing of its caller.
+        if is_guess and table is self._table and table.elf.symbol_at(pc - 1) == table.elf.symbol_at(self._pc):
+            raise Unavailable
+        self.caller = caller
+
+    def frames(self, is_innermost: bool) -> list[Frame]:
+        table, pc = self._table, self._registers["pc"]
+        interrupted = self._exact and not is_innermost
+        if table is None:
+            return [Frame(None, None, None, pc, interrupted=interrupted)]
+        with contextlib.suppress(*DAMAGE):
+            if scopes := tuple(table.program.scopes_at(self._pc)):
+                activation = Activation(table, self._registers, self._pc, self._cfa, is_innermost, scopes)
+                return list(_source_frames(activation, interrupted))
+        location = table.locate(self._pc)
+        return [Frame(location.function, location.file, location.line, pc, interrupted=interrupted)]
+
+
+def _source_frames(activation: Activation, interrupted: bool) -> Iterator[Frame]:
+    program, scopes = activation.table.program, activation.scopes
+    file, line = activation.table.places.source_line(activation.pc)
+    end = len(scopes)
+    for start, scope in reversed(list(enumerate(scopes))):
+        if scope.tag != Tag.LEXICAL_BLOCK:
+            name = program.qualified_name(scope)
+            yield Frame(
+                name,
+                file,
+                line,
+                activation.registers["pc"],
+                start > 0,
+                interrupted,
+                activation,
+                scopes[start:end],
+            )
+            file, line = program.file_of(scope, At.CALL_FILE), scope.get(At.CALL_LINE)
+            end, interrupted = start, False
