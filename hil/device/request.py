@@ -20,12 +20,13 @@ from typing import Any, Self
 from hil.device import guards, wire
 from hil.device.arena import Block
 from hil.device.arguments import Arguments
+from hil.device.flow import Derailed
 from hil.device.lifetime import Lease
 from hil.device.meter import Meter
 from hil.device.pointer import Pointer
 from hil.device.session import Session
 from hil.device.staging import Access
-from hil.errors import ArgumentError, Cancelled, HilError
+from hil.errors import ArgumentError, Cancelled, DeviceLost, HilError
 from hil.symbols.types import PointerType
 
 __tracebackhide__ = True
@@ -65,7 +66,8 @@ class Request:
 
     def room(self) -> int:
         """The largest body that `place` could take now."""
-        self._arena.settle()
+        with self.session.doing("poisoning the last call's arguments"):
+            self._arena.settle()
         width = self.guard_bytes
         staged = sum(
             wire.round_up(p.size + p.skew) + 2 * width + wire.GUARD.size for p in self.arguments.pieces
@@ -90,7 +92,10 @@ class Request:
             self.const_ranges = guards.const_ranges(self.arguments.references)
         self._guard_count = len(pieces) + len(self.const_ranges)
         size = offset + wire.GUARD.size * self._guard_count
-        self.address = address = self._arena.take(size, "the arguments of the call")
+        try:
+            self.address = address = self._arena.take(size, "the arguments of the call")
+        except (Derailed, DeviceLost) as error:  # making room runs the runtime
+            raise self.session.explain(error, "poisoning the last call's arguments") from error.__cause__
         self.size, self.body_address, self.table = size, address + _HEADER_SIZE, address + offset
         for piece in pieces:
             piece.address += address
