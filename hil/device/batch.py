@@ -2,9 +2,9 @@
 
     index, count | struct hil_batch | a chunk of each column | a chunk of results | workspace
 
-The request is placed once, so that arrays passed by pointer stay where they are, and chunks stream through it.
-`timeout_s` is meant for one case, not for a chunk. So a run that has lasted a while is asked to return after its
-current case, and is then taken up again. A backend that cannot reach a running core gets short runs instead.
+The request is placed once, so that arrays passed by pointer stay where they are, and chunks stream through.
+`timeout_s` is meant for one case, not for a chunk. So a run that has lasted a while is asked to return after
+its current case, and is then taken up again. A backend that cannot reach a running core gets short runs.
 """
 
 from __future__ import annotations
@@ -107,8 +107,8 @@ class _Map:
             progress(f"{self._kernel.name}.map", self._total) as advance,
         ):
             capacity, setup = self._place()
-            for self._first in range(0, self._total, capacity):
-                count = min(capacity, self._total - self._first)
+            for first in range(0, self._total, capacity):
+                self._first, count = first, min(capacity, self._total - first)
                 self._send(count)
                 self._run_chunk(count, setup, advance)
                 self._receive(count)

@@ -1,4 +1,4 @@
-"""IR to bytecode. What a kernel returns decides the types around it, so code is made for each choice of kernels."""
+"""IR to bytecode. A kernel's result decides the types around it, so each choice of kernels gets its code."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from hil.vm.ir import Source
 
 
 class Mistake(Exception):
-    """An error that does not know its line yet. The innermost `located` that does turns it into a ProgramError."""
+    """An error that lacks its line. The innermost `located` that has one turns it into a ProgramError."""
 
 
 def error_at(source: Source, message: str) -> ProgramError:

@@ -1,7 +1,7 @@
 """The type of every expression and variable.
 
-A variable has one type. It is weak while only Python's own numbers are assigned to it, so `total = 0` followed
-by `total += xs[i]` gives it the elements' type, as in NumPy. That takes several passes over the assignments.
+A variable has one type. It is weak while only Python's own numbers are assigned to it, so `total = 0` and
+then `total += xs[i]` give it the elements' type, as in NumPy. That takes several passes over the assignments.
 """
 
 from __future__ import annotations

@@ -126,7 +126,7 @@ class Compare(Expr):
 
 @dataclass(frozen=True)
 class And(Expr):
-    """As in Python: `right` is computed only if `left` is true, and the value is that of the last computed."""
+    """As in Python: `right` is computed only if `left` is true, and the value is the last one computed."""
 
     left: Expr
     right: Expr

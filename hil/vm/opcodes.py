@@ -1,9 +1,9 @@
 """The instruction set. This table is the specification: the verifier reads it, and `python -m hil.vm.opcodes`
 writes the interpreter's header and the manual's table from it.
 
-An instruction has four bytes: the opcode, a type T, and a 16-bit argument. Values live in 64-bit cells, on the
-stack or in numbered slots. An integer is kept sign- or zero-extended, a float as its bits, and an array as a
-32-bit address and a length.
+An instruction has four bytes: the opcode, a type T, and a 16-bit argument. Values live in 64-bit cells, on
+the stack or in numbered slots. An integer is kept sign- or zero-extended, a float as its bits, and an array
+as a 32-bit address and a length.
 
 In a stack effect, `T` is the instruction's type, `S` the type that its argument names (a type, or a slot's),
 `T[]` an array of T, `whole` any integer, bool or pointer, and `index` any integer but a u64.

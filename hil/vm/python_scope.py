@@ -29,7 +29,7 @@ class Scope:
             tree = ast.parse("if 1:\n" * self._indented + "".join(self._lines)).body[0]
         except (OSError, SyntaxError) as error:
             raise ProgramError(
-                f"the source of {function.__name__} cannot be read; define it in a file, or build it with hil.vm.ir"
+                f"the source of {function.__name__} cannot be read; define it in a file, or use hil.vm.ir"
             ) from error
         definition = tree.body[0] if isinstance(tree, ast.If) else tree
         if not isinstance(definition, ast.FunctionDef):

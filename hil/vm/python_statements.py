@@ -19,7 +19,7 @@ from hil.vm.python_scope import Scope
 
 @contextmanager
 def attribute(key: str, value: str | int | float) -> Iterator[None]:
-    """In a program, `with hil.vm.attribute("stage", "warm-up"):` labels a block for faults and disassembly."""
+    """In a program, `with hil.vm.attribute("stage", "warm-up"):` labels a block, for faults and listings."""
     yield
 
 

@@ -129,7 +129,8 @@ class Stopped:
                     "allocate less, or raise @hil.program(workspace_bytes=...)"
                 )
             case Status.OVERRUN:
-                return f"a kernel wrote outside the scratch array {name} ({length} elements), at byte offset {whole[0]}"
+                array = f"the scratch array {name} ({length} elements)"
+                return f"a kernel wrote outside {array}, at byte offset {whole[0]}"
         return "the program's code has been overwritten on the device"
 
 

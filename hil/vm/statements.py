@@ -1,7 +1,7 @@
 """Code for statements. The stack is empty between them.
 
-Alongside the code we follow which variables are certainly assigned, or None where control cannot reach. A view
-of a scratch array stops counting as assigned when the array is freed.
+Alongside the code we follow which variables are certainly assigned, or None where control cannot reach. A
+view of a scratch array stops counting as assigned when the array is freed.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Seeded programs whose text is also plain Python, so that NumPy can run them.
 
-They keep clear of what NumPy leaves undefined or where the device faults: a zero divisor, a float that does not
-fit an integer, and the sign of min(0.0, -0.0).
+They keep clear of what NumPy leaves undefined or where the device faults: a zero divisor, a float that does
+not fit an integer, and the sign of min(0.0, -0.0).
 """
 
 import random

@@ -20,7 +20,7 @@ BODIES = {
     "elif": "if n < 0:\n    t = 1\nelif n == 8:\n    t = 2\nelse:\n    t = 3\nreturn t",
     "swap": "a, b = i32(1071), i32(462)\nwhile b:\n    a, b = b, a % b\nreturn a",
     "swap elements": "xs[0], xs[-1] = xs[-1], xs[0]\na = b = xs[0]\nreturn a + b",
-    "while true": "i = 0\nwhile True:\n    x = xs[i]\n    if x == 0:\n        break\n    i += 1\nreturn i + x",
+    "while true": "i = 0\nwhile True:\n    x = xs[i]\n    if x == 0: break\n    i += 1\nreturn i + x",
     "the counter may be assigned": "t = 0\nfor i in range(4):\n    i *= 3\n    t += i\nreturn t",
     "the range is fixed at entry": "t = 0\nfor i in range(n):\n    n -= 1\n    t += 1\nreturn t",
     "large constants": "return (u64(n) - 9 == (1 << 64) - 1) + i64(u64(n) * 0xFFFF_FFFF_FFFF_FFF0 >> 60)",
@@ -142,7 +142,7 @@ FAULTS = {
     "for i in range(0, n, xs[3]): pass": "the step of a range is zero",
     "xs[0] = int(n) * 100": r"800 does not fit i8 \(-128..100\)",
     "return int(n) << 62": "8 << 62 overflows",
-    "s = np.zeros(n * 100, f64)": "the workspace is full: s needs 800 elements of f64, and 0 of its 1024 bytes",
+    "s = np.zeros(n * 100, f64)": "is full: s needs 800 elements of f64, and 0 of its 1024 bytes",
     "s = np.zeros(-n, f64)": "s cannot have -8 elements",
 }
 
