@@ -46,21 +46,25 @@ def build(job: Job, sources: Sources, frame: Frame) -> Path:
     """Keeps all that can be kept.
 
     What nothing uses may need a symbol that nothing defines, or more room than there is, in code that builds
-    well elsewhere. Then inline functions are left out, then archive members, and last of all constant tables.
+    well elsewhere. Then constant tables, inline functions and archive members are left out, in that order.
     """
     inline = [True, False] if any(LANGUAGES.get(file.suffix) == "c" for file in sources.files) else [False]
     archives = [file.suffix in ARCHIVE_SUFFIXES for file in sources.files]
     whole = [True, False] if any(archives) and not all(archives) else [True]
-    *attempts, last = [_Extras(functions, members) for members in whole for functions in inline]
-    for extras in attempts:
-        with contextlib.suppress(BuildError):
+
+    def attempt(extras: _Extras) -> Path:
+        try:
             return _Link(job, sources, frame, extras).run()
-    try:
-        return _Link(job, sources, frame, last).run()
-    except DoesNotFit:
-        if not sources.is_cortex_m:
-            raise
-    return _Link(job, sources, frame, replace(last, constants=False)).run()
+        except DoesNotFit:
+            if not sources.is_cortex_m:
+                raise
+        return _Link(job, sources, frame, replace(extras, constants=False)).run()
+
+    *generous, last = [_Extras(functions, members) for members in whole for functions in inline]
+    for extras in generous:
+        with contextlib.suppress(BuildError):
+            return attempt(extras)
+    return attempt(last)
 
 
 def rename_symbols(
@@ -78,7 +82,6 @@ class _Link:
     def __init__(self, job: Job, sources: Sources, frame: Frame, extras: _Extras) -> None:
         if not extras.constants:
             script = job.write("keep.ld", KEEP_ALL_BUT_CONSTANTS)
-            sources = replace(sources, cflags=("-fdata-sections", *sources.cflags))
             frame = replace(
                 frame, after=[*frame.after, "-Wl,--gc-sections,--no-export-dynamic", "-T", script]
             )

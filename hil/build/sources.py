@@ -115,7 +115,9 @@ class Sources:
 
     def _keeping_flags(self, keep_inline: bool) -> list[str]:
         flags = ["-fno-eliminate-unused-debug-types"]
-        if not self.is_cortex_m:  # optimise as in a program, not as in a library
+        if self.is_cortex_m:  # so that unused tables can go without compiling again
+            flags.append("-fdata-sections")
+        else:  # optimise as in a program, not as in a library
             flags.append("-fno-semantic-interposition")
         if self.toolchain.compiler.is_clang:
             return [*flags, "-fstandalone-debug", *(["-femit-all-decls"] if keep_inline else [])]
