@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from hil.errors import ArgumentError, SymbolError
@@ -21,6 +21,13 @@ from hil.symbols.types import (
     StructType,
     VoidType,
 )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class ExtendedStruct(StructType):
+    """A struct with room in its flexible array. To C it is still the declared type."""
+
+    declared: StructType
 
 
 def align_up(value: int, alignment: int) -> int:
@@ -197,6 +204,7 @@ def compatible(given: CType, wanted: CType) -> bool:
 
 def same_type(a: CType, b: CType, *, deep: bool = True) -> bool:
     """Do the two types give the same meaning to the same bytes? Unless `deep`, structs go by their tag."""
+    a, b = (t.declared if isinstance(t, ExtendedStruct) else t for t in (a, b))
     if a is b:
         return True
     if isinstance(a, IntType) and isinstance(b, IntType):

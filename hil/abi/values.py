@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from hil.abi import scalars
 from hil.abi.arrays import check_elements, check_shape, convert_array, dtype_of
 from hil.abi.layout import (
+    ExtendedStruct,
     compatible,
     find_member,
     innermost,
     is_byte,
-    is_flexible,
     member_span,
     named_members,
     parts,
@@ -89,7 +89,7 @@ def _shifted(on_pointer: OnPointer, base: int) -> OnPointer:
 
 def _pack_struct(ctype: StructType, value: Any, what: str, on_pointer: OnPointer, extend: bool) -> bytes:
     if isinstance(value, Record):
-        if not same_type(value._type, ctype):
+        if not same_type(value._type, ctype) or (len(value._data) != ctype.size and not extend):
             raise ArgumentError(f"{what} is a {value._type.name}, but must be a {ctype.name}")
         return value._data
     if isinstance(value, np.ndarray | np.void) and value.dtype.names is not None:
@@ -102,22 +102,29 @@ def _pack_struct(ctype: StructType, value: Any, what: str, on_pointer: OnPointer
             f"{what}={show(value)} is not a {ctype.name}; pass a dict that names its members "
             f"({', '.join(named_members(ctype))}), a structured array or an object"
         )
+    ctype = with_room_for(ctype, value) if extend else ctype
     data = bytearray(ctype.size)
     for member in select_members(ctype, value, what):
         item, where = value[member.name], f"{what}.{member.name}"
-        if extend and isinstance(member.type, ArrayType) and is_flexible(member.type):
-            member = replace(member, type=_sized_for(member.type, item))
         span = slice(member.offset, member.offset + member_span(member))
         data[span] = pack_member(member, item, bytes(data[span]), where, _shifted(on_pointer, member.offset))
     return bytes(data)
 
 
-def _sized_for(flexible: ArrayType, value: Any) -> ArrayType:
+def with_room_for(struct: StructType, members: Mapping[Any, Any]) -> StructType:
+    """The struct, grown so that its flexible array holds what `members` gives for it."""
+    last = struct.members[-1] if struct.members else None
+    if last is None or last.name not in members or not isinstance(last.type, ArrayType) or last.type.count:
+        return struct
+    value = members[last.name]
     if isinstance(value, str):
         count = len(value.encode(errors="replace")) + 1
     else:
         count = len(value) if _is_sequence(value) else 0
-    return replace(flexible, count=count, size=count * flexible.element.size)
+    array = replace(last.type, count=count, size=count * last.type.element.size)
+    grown = (*struct.members[:-1], replace(last, type=array))
+    changes = {"size": max(struct.size, last.offset + array.size), "load_members": lambda: grown}
+    return ExtendedStruct(**vars(struct) | changes | {"declared": struct})
 
 
 def _is_sequence(value: object) -> bool:

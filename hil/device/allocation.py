@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hil.abi.values import encode_text
+from hil.abi.values import encode_text, with_room_for
 from hil.device.arena import Block
 from hil.device.buffer import Buffer, untyped
 from hil.device.session import Session
@@ -53,6 +53,8 @@ def new(session: Session, ctype: CType, members: Mapping[str, object]) -> Any:
         raise ArgumentError(f"{ctype} has no size, or is only declared in this image, so it cannot be made")
     if members and not isinstance(ctype, StructType):
         raise ArgumentError(f"{ctype} has no members; write its value with .write(value)")
+    if isinstance(ctype, StructType):
+        ctype = with_room_for(ctype, members)
     block = _allocate(session, ctype.size, f"the {ctype}", bytes(ctype.size), None, ctype.align)
     place = Place(session, block, block.address, ctype, ctype.name)
     made = place.value() if isinstance(ctype, ArrayType) else Object(place)

@@ -35,6 +35,8 @@ class Arguments:
         self._session = session
         self._word_size = session.core.backend.target.word_size
         self._fixups: list[tuple[bytearray, int, Staged]] = []
+        self._structs: dict[int, tuple[object, StructType, Staged]] = {}  # by the id of the value, kept alive
+        self._unpacked: list[tuple[object, StructType, Staged]] = []
 
     def for_call(self, plan: CallPlan, labels: Sequence[str], args: Sequence[object]) -> list[bytearray]:
         packed = []
@@ -87,12 +89,28 @@ class Arguments:
         if isinstance(value, bytearray | bytes | str | memoryview):
             return self._stage_bytes(target, value, what)
         if isinstance(value, Mapping | values.Record | np.void) and isinstance(target, StructType):
-            data = self.pack(target, value, what, extend=True)
-            return self._stage_frozen(target, data, what)
+            return self._stage_struct(target, value, what)
         address = lasting_address(self._session, pointer, value, what)
         if isinstance(value, Reference):
             self.references.append((value, what, target.const))
         return address
+
+    def _stage_struct(self, target: StructType, value: object, what: str) -> Staged:
+        """One dict is one struct, wherever it appears. The queue spares rings and lists a recursion."""
+        known = self._structs.get(id(value))
+        if known is not None and values.compatible(known[1], target):
+            if not target.const:
+                known[2].access = Access.FROZEN
+            return known[2]
+        staged = self._stage_frozen(target, bytearray(), what)
+        self._structs[id(value)] = entry = (value, target, staged)
+        self._unpacked.append(entry)
+        if len(self._unpacked) == 1:  # the outermost, which packs those that it leads to as well
+            for item, ctype, piece in self._unpacked:
+                piece.data = self.pack(ctype, item, piece.what, extend=True)
+                piece.size = len(piece.data)
+            self._unpacked.clear()
+        return staged
 
     def _stage_array(self, target: CType, array: Array, what: str) -> Staged:
         if isinstance(array, np.ma.MaskedArray):

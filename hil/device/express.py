@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from hil.abi.conventions import Slot
+from hil.abi.scalars import PromotedFloat, PromotedInt
 from hil.device import guards, wire
 from hil.device.call import Call, Callee
 from hil.device.request import Request
@@ -40,7 +41,7 @@ _MOST_REPLAYS = 32
 def _code(slot: Slot, *, is_result: bool = False) -> str | None:
     """The `struct` format of a value."""
     ctype = slot.type
-    if slot.indirect or len(slot.pieces) != 1:
+    if slot.indirect or len(slot.pieces) != 1 or isinstance(ctype, PromotedInt | PromotedFloat):
         return None
     if isinstance(ctype, PointerType):
         return None if is_result or isinstance(ctype.target, StructType) else {4: "I", 8: "Q"}[ctype.size]

@@ -94,7 +94,7 @@ COMPLEXES = [Complex("float _Complex", FLOAT), Complex("double _Complex", DOUBLE
 PROLOGUE = """\
 #include <stdarg.h>
 #include <stdint.h>
-#if defined(__arm__) || defined(__aarch64__)
+#if defined(__ARM_FP16_FORMAT_IEEE)
 typedef __fp16 half;
 #elif defined(__FLT16_MAX__)
 typedef _Float16 half;
