@@ -127,6 +127,7 @@ def main() -> None:
     logging.disable()
     request = json.loads(sys.stdin.readline())
     loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
     parent_left = asyncio.Event()
 
     def leave(*_: object) -> None:

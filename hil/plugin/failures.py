@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Generator
 from pathlib import Path
+from types import TracebackType
 from typing import TYPE_CHECKING
 
 import pytest
@@ -55,12 +56,12 @@ def pytest_runtest_makereport(
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     here = bench(item.config)
     error = call.excinfo.value if call.excinfo else None
-    if call.excinfo and isinstance(error, HilError) and not item.config.getoption("fulltrace"):
-        frames = call.excinfo.traceback
-        call.excinfo.traceback = (
-            frames.filter(lambda frame: _PACKAGE not in Path(frame.path).parents) or frames
-        )
+    is_brief = isinstance(error, HilError) and not item.config.getoption("fulltrace")
+    if call.excinfo and is_brief:
+        _hide_our_frames(call.excinfo)
     report = yield
+    if is_brief and error and error.__cause__:  # the message has the cause, in words
+        del getattr(report.longrepr, "chain", [])[:-1]
     if news := here.crew.take_news():
         report.__dict__["hil_news"] = news
     trouble = _cause(error, DeviceLost, DeviceUnavailable)
@@ -80,6 +81,19 @@ def pytest_runtest_makereport(
         if item.config.getoption("hil_debug") and not trouble:
             _hold(item, report, here.devices)
     return report
+
+
+def _hide_our_frames(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    """pytest follows the raw links between frames, so filtering its list is not enough."""
+    entries = [excinfo.tb]
+    while inner := entries[-1].tb_next:
+        entries.append(inner)
+    rest = None
+    for entry in reversed(entries):
+        if _PACKAGE not in Path(entry.tb_frame.f_code.co_filename).parents:
+            rest = TracebackType(rest, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    if rest:
+        excinfo.traceback = type(excinfo.traceback)(rest)
 
 
 def _cause(error: BaseException | None, *kinds: type[HilError]) -> BaseException | None:

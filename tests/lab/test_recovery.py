@@ -136,6 +136,7 @@ def relay(on_change):
         yield f"rfc2217://127.0.0.1:{server.getsockname()[1]}?timeout=60"
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:serial")
 @pytest.mark.parametrize(("line", "other", "invert"), [("dtr", "rts", False), ("rts", "dtr", True)])
 def test_a_power_cycle_by_modem_line(open_device, boards, crew, line, other, invert):
     seen = []

@@ -80,7 +80,9 @@ def test_a_lost_device_is_an_error_and_never_a_failure_or_a_skip(project):
     result = project.run("--target=qemu-cortex-m3", "--junitxml=out.xml", *XDIST, "-n1")
     result.assert_outcomes(errors=3, failed=1, passed=1)
     cases = ElementTree.parse(project.path / "out.xml").iter("testcase")
-    assert [[child.tag for child in case] for case in cases] == [["error"]] * 3 + [["failure"], []]
+    outcomes = [[child.tag for child in case if child.tag != "properties"] for case in cases]
+    assert outcomes == [["error"]] * 3 + [["failure"], []]
+    assert "hil/backends/" not in result.stdout.str()
     assert (project.path / "runs").read_text() == "x"
 
 
