@@ -102,6 +102,10 @@ class Console:
         """All output of this test, across its boots."""
         return (self._session.output.earlier + self._collect()).decode(errors="replace")
 
+    def _listen(self, duration_s: float) -> None:
+        self._session.ensure()
+        self._run("running", lambda: True, duration_s)
+
     def _collect(self) -> bytearray:
         # What has arrived is worth most when the device is lost.
         with contextlib.suppress(DeviceLost), self._session.doing("reading the console"):

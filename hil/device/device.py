@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import numbers
 import operator
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hil.abi.signature import pointer_to
 from hil.backends.base import LowLevelDevice
@@ -17,6 +18,7 @@ from hil.device import allocation, drive, names, wire
 from hil.device.buffer import Buffer
 from hil.device.clock import Clock, Measurement
 from hil.device.console import Console
+from hil.device.foreign import read_files
 from hil.device.image import Image, scope_of
 from hil.device.intercept import Mock
 from hil.device.kernel import Kernel
@@ -28,6 +30,9 @@ from hil.device.snapshot import Snapshot
 from hil.device.stops import Condition, Stop, Where
 from hil.errors import ArgumentError
 from hil.target.model import Target
+
+if TYPE_CHECKING:
+    from hil.device.peripherals import Peripherals
 
 __tracebackhide__ = True
 
@@ -87,7 +92,9 @@ class Device:
     ) -> Image:
         """Link more code beside the image, against its symbols."""
         binding = names.binding_for(self._session, "the image for a module")
-        module = Module.of(binding, self._loader.files(sources), self._loader.options(cflags, defines, include), ())
+        module = Module.of(
+            binding, self._loader.files(sources), self._loader.options(cflags, defines, include), ()
+        )
         module.check()
         return Image(module)
 
@@ -157,6 +164,23 @@ class Device:
 
     def write32(self, address: int, value: int) -> None:
         self.write(address, _word(value, 4))
+
+    @functools.cached_property
+    def peripherals(self) -> Peripherals:
+        """Registers by their CMSIS-SVD names: `device.peripherals.GPIOA.ODR` reads one, and can be assigned."""
+        from hil.device.peripherals import Peripherals, load_registers
+
+        return Peripherals(self._session, load_registers(self._session))
+
+    def memtest(self, region: str | tuple[int, int]) -> None:
+        """Test RAM, by its region's name or as (origin, size), destroying what it holds.
+
+        Raises `MemoryCorruption`, which names the bad line or cell.
+        """
+        from hil.device.memtest import find_region, memtest
+
+        self._session.ensure()
+        memtest(self._session, find_region(self._session, region))
 
     def snapshot(self) -> Snapshot:
         """Remember the firmware's variables and the live buffers, for `.diff()`."""
@@ -247,7 +271,16 @@ class Device:
     def __repr__(self) -> str:
         return f"<Device {self.target.name}>"
 
-    # For the pytest plugin
+    # For the command line and the pytest plugin
+
+    def _flash(self, files: Sequence[PathLike]) -> int:
+        _, chunks = read_files(self.target, self._loader.files(files))
+        self._session.flash(chunks)
+        return sum(len(data) for _, data in chunks)
+
+    def _core_registers(self) -> dict[str, int]:
+        with self._session.running("reading the registers"):
+            return self._session.core.flow.debug.read_registers()
 
     @property
     def _folder(self) -> Path | None:

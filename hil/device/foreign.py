@@ -36,16 +36,12 @@ def describe_linked(backend: LowLevelDevice, files: Sequence[Path], ready: str |
             f"{files[-1].name} is linked firmware, which {target.name} cannot boot; load its sources "
             "instead, or use a Cortex-M target with run control, such as qemu-cortex-m3"
         )
-    elves = tuple(ElfFile(file) for file in files if file.suffix.lower() not in RAW_SUFFIXES)
+    elves, chunks = read_files(target, files)
     if not elves:
         raise BuildError(f"{files[0].name} has no symbols; pass its ELF file too: load('app.hex', 'app.elf')")
-    for elf in elves:
-        _check_fits(target, elf)
     application = elves[-1]
     if application.stripped:
         raise BuildError(f"{application.path.name} is stripped of its symbols; load the unstripped ELF file")
-    raw = [(file, _read_raw(file, elves)) for file in files if file.suffix.lower() in RAW_SUFFIXES]
-    chunks = _merge([*((elf.path, elf.chunks) for elf in elves), *raw])
     stack_tops = [vectors[0] for elf in elves if (vectors := first_vectors(elf))]
 
     def find_free(region: Region) -> Region:
@@ -76,6 +72,14 @@ def describe_linked(backend: LowLevelDevice, files: Sequence[Path], ready: str |
     by_hand = not boots and (backend.spare_flash or not in_flash)
     name = ", ".join(file.name for file in files)
     return Firmware(name, elves, chunks, find_workspace, find_free, ready, started_by_hand=by_hand)
+
+
+def read_files(target: Target, files: Sequence[Path]) -> tuple[tuple[ElfFile, ...], Chunks]:
+    elves = tuple(ElfFile(file) for file in files if file.suffix.lower() not in RAW_SUFFIXES)
+    for elf in elves:
+        _check_fits(target, elf)
+    raw = [(file, _read_raw(file, elves)) for file in files if file.suffix.lower() in RAW_SUFFIXES]
+    return elves, _merge([*((elf.path, elf.chunks) for elf in elves), *raw])
 
 
 def first_vectors(elf: ElfFile) -> tuple[int, int] | None:
@@ -145,7 +149,7 @@ def _read_raw(file: Path, elves: Sequence[ElfFile]) -> Chunks:
             if 0 <= (offset := content.find(data[:256])) <= address:
                 return [(address - offset, content)]
     raise BuildError(
-        f"{file.name} does not hold the code of {elves[-1].path.name}, so its address is unknown; "
+        f"{file.name} holds the code of no ELF file given with it, so its address is unknown; "
         "pass the ELF file of the same build, or a HEX file"
     )
 

@@ -69,6 +69,7 @@ class Meter:
         self._paints = stack
         self._source = _Source.NANOSECONDS
         self._excluded = 0  # instructions that ran on behalf of mocks
+        self._held_at: int | None = None  # the count stands still during one
         self._call_began = 0
         self._seen = self._since_seen = self._longest = self._last_reading = 0
         self._polled_at = self._longest_gap_s = 0.0
@@ -108,9 +109,10 @@ class Meter:
                 "the call reached a mock or a Python callback, across which this target cannot count; "
                 "measure or bound a single call on QEMU, or one that does not reach Python"
             )
-        before = self._debug.executed() or 0
+        outer, self._held_at = self._held_at, self._executed()
         yield
-        self._excluded += (self._debug.executed() or 0) - before
+        self._excluded = (self._debug.executed() or 0) - self._held_at
+        self._held_at = outer
 
     def conclude(self, describe: Callable[[], str]) -> None:
         if self._doubt:
@@ -179,7 +181,7 @@ class Meter:
         return _Source.ASK_HOST, 0
 
     def _executed(self) -> int:
-        return (self._debug.executed() or 0) - self._excluded
+        return (self._debug.executed() or 0) - self._excluded if self._held_at is None else self._held_at
 
     def _tell(self) -> None:
         self._call_began = count = self._executed()

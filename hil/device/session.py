@@ -126,6 +126,11 @@ class Session:
     def blocks(self) -> list[Block]:
         return list(self._arena.blocks.values()) if self._arena else []
 
+    @property
+    def has_contents(self) -> bool:
+        """Is there anything in RAM that we rely on?"""
+        return self.binding is not None or self._arena is not None
+
     def search(self, find: Callable[[SymbolTable], _T]) -> _T:
         """What the first table that knows a name says, or else the application's own error."""
         errors = []
@@ -161,6 +166,14 @@ class Session:
         self.output.forget()
         self._start(binding, attach=attach)
         self.activate(binding)
+
+    def flash(self, chunks: Sequence[tuple[int, bytes]]) -> None:
+        """Program and reset, with no thought of calling anything."""
+        self.binding = None
+        self.reboot()
+        with self.doing("flashing"):
+            self.core.flow.debug.flash(chunks)
+        self.reboot()
 
     def activate(self, binding: Binding) -> None:
         current = self.binding
@@ -311,9 +324,16 @@ class Session:
     def _start(self, binding: Binding | None, *, attach: bool = False) -> None:
         if self._closed:
             raise StaleHandle("the device has been closed; connect again")
-        if not self._connected:
-            self._connect(self.core.timeout_s)
-            self.output.attach(self.core)
+        if self._connected:
+            # A connection that went away while idle has cost nothing yet, so it gets one more try.
+            with contextlib.suppress(DeviceLost):
+                self._boot(binding, attach)
+                return
+        self._connect(self.core.timeout_s)
+        self.output.attach(self.core)
+        self._boot(binding, attach)
+
+    def _boot(self, binding: Binding | None, attach: bool) -> None:
         firmware = binding.firmware if binding else self._bare
         core, flashed = self.core, self._flashed
         self.binding, self._firmware, self._flashed = binding, firmware, None

@@ -1,0 +1,148 @@
+"""`hil flash`, `reset`, `call`, `console`, `gdb`, `size` and `prepare`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from argparse import Namespace
+
+from hil.cli.common import connect, print_json, print_table, target_of
+from hil.errors import DeviceTimeout, Unsupported
+from hil.symbols.elf import ElfFile
+
+_GDBS = ("gdb-multiarch", "arm-none-eabi-gdb", "gdb")
+_CONSOLE_STEP_S = 0.05
+
+
+def run_flash(args: Namespace) -> None:
+    with connect(args) as device:
+        size = device._flash(args.files)
+    print(f"flashed and verified {size} bytes")
+
+
+def run_reset(args: Namespace) -> None:
+    with connect(args) as device:
+        device.reset()
+
+
+def run_call(args: Namespace) -> None:
+    from hil.cli.literals import parse_argument, plain
+
+    with connect(args, default="host") as device:
+        (device.attach if args.attach else device.load)(args.file, ready=args.ready)
+        kernel = device.kernel(args.function, args.signature)
+        texts = kernel._callee.bind(args.args, {})
+        values = list(map(parse_argument, kernel._type.parameters, texts))
+        try:
+            result = plain(kernel(*values))
+        finally:
+            sys.stderr.write(device.console.text)
+    arrays = {
+        name: plain(value)
+        for name, value, parameter in zip(
+            kernel._callee.parameters, values, kernel._type.parameters, strict=True
+        )
+        if hasattr(value, "dtype") and not getattr(parameter.type, "target", parameter.type).const
+    }
+    if args.json:
+        print_json({"result": result, "arrays": arrays})
+        return
+    if result is not None:
+        print(result)
+    for name, value in arrays.items():
+        print(f"{name} = {value}")
+
+
+def run_console(args: Namespace) -> None:
+    typed: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_read_input, args=[typed], daemon=True).start()
+    wanted, recent = (args.until or "").encode(), b""
+    with connect(args) as device:
+        if args.files:
+            device.load(*args.files)
+        end = None if args.timeout is None else time.monotonic() + args.timeout
+        while end is None or time.monotonic() < end:
+            try:
+                if typed.empty():
+                    device.console._listen(_CONSOLE_STEP_S)
+                else:
+                    device.console.write(typed.get())
+            finally:
+                sys.stdout.buffer.write(data := device.console.read())
+                sys.stdout.flush()
+            recent = recent[-len(wanted) :] + data if wanted else b""
+            if wanted and wanted in recent:
+                return
+    if wanted:
+        raise DeviceTimeout(f"the console did not show {args.until!r} within {args.timeout:g} s")
+
+
+def _read_input(typed: queue.SimpleQueue[bytes]) -> None:
+    with contextlib.suppress(OSError):  # there may be no standard input
+        while data := os.read(0, 4096):
+            typed.put(data)
+
+
+def run_gdb(args: Namespace) -> int:
+    gdb = next(filter(None, map(shutil.which, _GDBS)), None)
+    if gdb is None:
+        raise Unsupported(
+            f"none of {', '.join(_GDBS)} is installed; on Debian: apt-get install gdb-multiarch"
+        )
+    with connect(args) as device:
+        if args.files:
+            device.load(*args.files)
+        with device._hold_for_debugger() as command:
+            script = [word for line in args.ex for word in ("-ex", line)]
+            with subprocess.Popen(
+                [gdb, "-q", *shlex.split(command)[1:], *script, *["-batch"] * bool(script)]
+            ) as child:
+                before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is gdb's now
+                try:
+                    return int(child.wait() != 0)
+                finally:
+                    signal.signal(signal.SIGINT, before)
+
+
+def run_size(args: Namespace) -> None:
+    elf = ElfFile(args.file)
+    # Initialised data takes flash and RAM; a section that runs where it is loaded counts once.
+    spans = [(address, len(data)) for address, data in elf.chunks]
+    loaded = sum(size for _, size in spans)
+    spans += [
+        (s.address, s.size) for s in elf.sections if not any(0 <= s.address - at < n for at, n in spans)
+    ]
+    regions = [
+        {"name": name, "size": region.size, "used": sum(size for at, size in spans if region.contains(at))}
+        for name, region in (target_of(args).memory if args.target else {}).items()
+    ]
+    symbols = sorted((s for s in elf.symbols if s.size), key=lambda s: (-s.size, s.name))[: max(0, args.top)]
+    if args.json:
+        print_json(
+            {
+                "loaded": loaded,
+                "regions": regions,
+                "sections": [{"name": s.name, "address": s.address, "size": s.size} for s in elf.sections],
+                "symbols": [{"name": s.name, "kind": s.kind, "size": s.size} for s in symbols],
+            }
+        )
+        return
+    rows: list[tuple[object, ...]] = [("region", r["name"], r["used"], f"of {r['size']}") for r in regions]
+    rows += [("section", s.name, s.size, f"at {s.address:#010x}") for s in elf.sections]
+    rows += [(s.kind, s.name, s.size, f"at {s.address & ~(s.kind == 'function'):#010x}") for s in symbols]
+    print_table(["kind", "name", "bytes", ""], rows)
+
+
+def run_prepare(args: Namespace) -> None:
+    from hil.lab.prepare import prepare_runner
+
+    for path in prepare_runner(target_of(args), args.files, args.output):
+        print(path)

@@ -1,0 +1,116 @@
+"""`hil targets`, `probes` and `init`."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from hil.cli.common import print_json, print_records, print_table, target_of
+from hil.errors import ArgumentError, TargetError
+from hil.target.lookup import find_target, is_path, list_targets
+
+_SOURCE = """\
+#include <stdint.h>
+
+int32_t sum(const int16_t *x, int n)
+{
+    int32_t total = 0;
+    for (int i = 0; i < n; i++)
+        total += x[i];
+    return total;
+}
+"""
+_TEST = """\
+import numpy as np
+
+
+def test_sum(device):
+    fw = device.load("first.c"{options})
+    x = np.arange(100, dtype=np.int16)
+    assert fw.sum(x, len(x)) == x.sum()
+"""
+
+
+def run_targets(args: Namespace) -> int:
+    if args.target:
+        _describe(args)
+        return 0
+    rows, status = [], 0
+    for name, path in list_targets().items():
+        try:
+            target = find_target(path)
+        except TargetError as error:
+            print(f"hil: {error}", file=sys.stderr)
+            status = 2
+        else:
+            rows.append((name, target.backend, target.cpu, target.description))
+    print_records(args, ["name", "backend", "cpu", "description"], rows)
+    return status
+
+
+def _describe(args: Namespace) -> None:
+    target = target_of(args)
+    facts = {"name": target.name, "file": str(target.path), "backend": target.backend, "cpu": target.cpu}
+    if args.json:
+        memory = {
+            name: {"origin": region.origin, "size": region.size} for name, region in target.memory.items()
+        }
+        print_json({**facts, "features": sorted(target.features), "memory": memory})
+    else:
+        rows = [*facts.items(), ("features", ", ".join(sorted(target.features)))]
+        print_table(["key", "value"], rows + [("memory", str(region)) for region in target.memory.values()])
+
+
+def run_probes(args: Namespace) -> None:
+    from hil.backends.pyocd.probes import list_probes
+
+    probes = list_probes(args.type)
+    print_records(args, ["id", "description"], [(probe.id, probe.description) for probe in probes])
+    if not probes and not args.json:
+        print("no probe is attached", file=sys.stderr)
+
+
+def run_init(args: Namespace) -> None:
+    if not re.fullmatch(r"[\w-]+", args.name):
+        raise ArgumentError(f"--name {args.name!r} must be letters, digits, _ and -")
+    files = {
+        Path("targets", f"{args.name}.yaml"): "",
+        Path("tests/first.c"): _SOURCE,
+        Path("tests/test_first.py"): "",
+    }
+    if existing := [path for path in files if path.exists()]:
+        raise ArgumentError(
+            f"{existing[0]} exists already, and nothing was written; move it, or run elsewhere"
+        )
+    description, is_board = _extend(args) if args.target and not args.chip else (_describe_board(args), True)
+    options = ", ram=True)  # ram=True spares the firmware in flash" if is_board else ")"
+    texts = ["version: 1\n" + description, _SOURCE, _TEST.replace("{options})", options)]
+    for path, text in zip(files, texts, strict=True):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+        print(f"wrote {path}")
+    print(f"now run: pytest --target={args.name}")
+
+
+def _extend(args: Namespace) -> tuple[str, bool]:
+    target = target_of(args)
+    text = f"extends: {json.dumps(str(target.path) if is_path(args.target) else target.name)}\n"
+    if args.probe:
+        text += f"pyocd: {{probe: {json.dumps(args.probe)}}}\n"
+    return text, target.is_cortex_m and target.backend != "qemu"
+
+
+def _describe_board(args: Namespace) -> str:
+    from hil.backends.pyocd.survey import survey
+
+    found = survey(args.chip, args.probe, args.cpu)
+    lines = ["backend: pyocd", f"cpu: {found.cpu}"]
+    if found.fpu:
+        lines.append(f"fpu: {found.fpu}")
+    lines += ["pyocd:", f"  chip: {json.dumps(found.chip)}"]
+    if found.probe:
+        lines.append(f"  probe: {json.dumps(found.probe)}")
+    return "\n".join([*lines, "# The memory map is pyOCD's, unless you state one under `memory`.", ""])
