@@ -11,7 +11,7 @@ from hil.device.call import Call, Callee
 from hil.device.clock import Measurement
 from hil.device.express import DECLINED, Express
 from hil.device.reference import Reference
-from hil.errors import ArgumentError, SymbolError, Unsupported
+from hil.errors import ArgumentError, DeviceFault, DeviceTimeout, MemoryCorruption, SymbolError, Unsupported
 from hil.symbols.table import Function
 from hil.symbols.types import CType, FunctionType, VoidType
 from hil.vm.types import KernelBase
@@ -52,11 +52,16 @@ class Kernel(Reference, KernelBase):
         session = self._session
         if session.live is not self._scope:
             self._scope.check()
-        if session.core.resident and not kwargs and not session.timing.active and (express := self._express):
-            result = express.call(session, args)
-            if result is not DECLINED:
-                return result
-        return self._call(args, kwargs).run()
+        try:
+            if session.core.resident and not kwargs and not session.timing.active and (fast := self._express):
+                result = fast.call(session, args)
+                if result is not DECLINED:
+                    return result
+            return self._call(args, kwargs).run()
+        except (DeviceFault, MemoryCorruption, DeviceTimeout) as error:
+            # Hypothesis tells bugs apart by where they were raised, which must not depend on the path taken.
+            error.__context__ = error.__cause__
+            raise error.with_traceback(None) from error.__cause__
 
     def map(self, /, *args: object, **kwargs: object) -> Any:
         """One call per element of the broadcast scalar arguments, batched on the device. Returns an array."""
