@@ -62,6 +62,7 @@ class Request:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
+        self.describe = str  # its owner refers to us, and that cycle would keep large arrays alive
         self.close()
 
     def room(self) -> int:
