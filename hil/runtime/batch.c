@@ -62,14 +62,45 @@ static inline __attribute__((always_inline)) bool run_case(const struct hil_batc
     return true;
 }
 
+/* The usual map: up to two words in and one out, and no meter. An emulator spends its time on branches and
+ * loads, so this has few of either, and calls through neither the list of moves nor hil_call. */
+static bool is_plain(const struct hil_batch *batch)
+{
+    if (hil_mailbox.level->meter || batch->loan.state || batch->outputs != 1 || batch->inputs - 1u > 1)
+        return false;
+    const struct hil_move *moves = batch->moves;
+    return (moves[0].kind | moves[1].kind | moves[batch->inputs].kind) == HIL_MOVE_WORD;
+}
+
+static void run_plain(struct hil_map *map, const struct hil_batch *batch)
+{
+    const struct hil_move *a = batch->moves, *b = a + batch->inputs - 1, *out = b + 1;
+    uint32_t *a_place = HIL_AT(uint32_t, a->place), *b_place = HIL_AT(uint32_t, b->place);
+
+    for (uint32_t index = map->index; index < map->count; map->index = ++index) {
+        *a_place = *HIL_AT(uint32_t, a->column + index * a->stride);
+        *b_place = *HIL_AT(uint32_t, b->column + index * b->stride);
+        uint32_t clobbered = hil_invoke(&batch->callee, HIL_AT(void, batch->frame), HIL_AT(void, batch->result));
+        if (clobbered && hil_mailbox.level->request.flags & HIL_GUARDED) {
+            hil_fail(HIL_BAD_REGISTERS, clobbered);
+            return;
+        }
+        HIL_AT(uint32_t, out->column)[index] = *HIL_AT(uint32_t, out->place);
+    }
+}
+
 void hil_op_map(void *body)
 {
     struct hil_map *map = body;
     const struct hil_batch *batch = (const struct hil_batch *)(map + 1);
     struct hil_state saved, *state = hil_context_open(&batch->loan, &saved);
 
-    for (uint32_t index = map->index; index < map->count && run_case(batch, state, index);)
-        map->index = ++index;
+    if (is_plain(batch)) {
+        run_plain(map, batch);
+    } else {
+        for (uint32_t index = map->index; index < map->count && run_case(batch, state, index);)
+            map->index = ++index;
+    }
     hil_context_close(state, &saved);
 }
 

@@ -113,6 +113,22 @@ static double rounded(double value, uint32_t type)
     return type == HIL_VM_F32 ? (double)(float)value : value;
 }
 
+/* libgcc's addition for Arm can round a difference wrongly when the exponents are 33 apart (seen in GCC 12).
+ * The error of a sum can be computed exactly, and adding it back gives the right rounding on any CPU. */
+static double sum(double a, double b)
+{
+    union hil_vm_cell large = {.f64 = a}, small = {.f64 = b};
+    if (large.u << 1 < small.u << 1) {
+        large.f64 = b;
+        small.f64 = a;
+    }
+    double result = a + b;
+    uint32_t exponent = (large.u >> 52) & 0x7FF;
+    if ((large.u ^ small.u) & SIGN_BIT && exponent != 0x7FF && exponent - ((small.u >> 52) & 0x7FF) == 33)
+        result += small.f64 - (result - large.f64);
+    return result;
+}
+
 /* C's fmod, by long division. Every subtraction is exact, since it takes away at least half. */
 static double truncated_remainder(double a, double b)
 {
@@ -137,12 +153,12 @@ static double floor_divide(double a, double b, uint32_t type, bool want_remainde
     double rest = truncated_remainder(a, b);
     bool adjust = rest != 0 && (b < 0) != (rest < 0);
     if (want_remainder)
-        return rest == 0 ? __builtin_copysign(0, b) : adjust ? rest + b : rest;
+        return rest == 0 ? __builtin_copysign(0, b) : adjust ? sum(rest, b) : rest;
     if (b == 0)
         return a / b;
-    double near = rounded(rounded(a - rest, type) / b, type);
+    double near = rounded(rounded(sum(a, -rest), type) / b, type);
     if (adjust)
-        near = rounded(near - 1, type);
+        near = rounded(sum(near, -1), type);
     if (near == 0)
         return __builtin_copysign(0, a / b);
     if (!(__builtin_fabs(near) < 0x1p52))
@@ -169,10 +185,10 @@ uint32_t hil_vm_float(union hil_vm_cell *cells, uint32_t op, uint32_t type)
     double a = real(cells, type), b = real(cells + 1, type);
     switch (op) {
     case HIL_VM_FADD:
-        a += b;
+        a = sum(a, b);
         break;
     case HIL_VM_FSUBTRACT:
-        a -= b;
+        a = sum(a, -b);
         break;
     case HIL_VM_FMULTIPLY:
         a *= b;

@@ -23,15 +23,15 @@ def define(source, decorator=hil.program, **names):
     return list(namespace.values())[-1]
 
 
-def assert_same(actual, expected, context):
+def assert_same(actual, expected, context, *inputs):
     """Bit for bit, except that all NaNs are alike."""
     actual, expected = np.atleast_1d(actual), np.atleast_1d(expected)
     assert actual.dtype == expected.dtype, context
     same = actual == expected
     if actual.dtype.kind == "f":
         same = (same & (np.signbit(actual) == np.signbit(expected))) | (np.isnan(actual) & np.isnan(expected))
-    wrong = np.flatnonzero(~same)
-    assert not wrong.size, f"{context}\nat {wrong[:4]}: {actual[wrong[:4]]}, not {expected[wrong[:4]]}"
+    for at in np.flatnonzero(~same):
+        raise AssertionError(f"{context}\n[{at}] {[x[at] for x in inputs]}: {actual[at]}, not {expected[at]}")
 
 
 def assert_as_numpy(device, source, *args):
@@ -122,7 +122,7 @@ def check_operator(device, op, a, b):
         return
     actual = np.zeros_like(expected)
     device.run_program(program, a, b, actual)
-    assert_same(actual, expected, f"{a.dtype} {op} {b.dtype}\n{a}\n{b}")
+    assert_same(actual, expected, f"{a.dtype} {op} {b.dtype}", a, b)
 
 
 def all_pairs(left, right):

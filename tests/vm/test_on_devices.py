@@ -41,9 +41,11 @@ def test_conversions_to_floats(each_device):
 
 
 def test_subtraction_that_borrows_across_the_exponent(each_device):
+    """libgcc's own routine for Arm gets some of these wrong."""
     rng = np.random.default_rng(6)
     small = rng.uniform(1, 2, 250) * 2.0 ** rng.integers(-35, -30, 250)
     check_operator(each_device, "-", np.ones(250), small)
+    check_operator(each_device, "%", -small, np.ones(250))
 
 
 def test_a_million_cases_in_16_kib():
