@@ -61,7 +61,7 @@ class Run:
         if not self._returned:
             with self._going() as deadline:
                 if at_entry and self._session.core.flow.debug.read_registers(["pc"])["pc"] in goal.addresses:
-                    stop = accept(self._session, when)
+                    stop = accept(self._session, goal, when)
                     self._session.core.unpark()
                 stop = stop or run_to(self._session, goal, when, deadline, self._parked)
         return self._arrived(stop, f"reached {where}" + (" with the condition true" if when else ""))

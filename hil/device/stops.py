@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from hil.abi import values
 from hil.backends.base import Halt, Reason
@@ -20,9 +20,7 @@ from hil.device.pointer import Pointer
 from hil.device.session import Session
 from hil.errors import ArgumentError, HilError, SymbolError
 from hil.symbols.table import Location, Variable
-
-if TYPE_CHECKING:
-    from hil.symbols.unwind import Frame
+from hil.symbols.unwind import Frame, as_requested, frame_asked_for
 
 __tracebackhide__ = True
 
@@ -67,11 +65,14 @@ class _Unavailable:
 class Stop:
     """Where the core stopped: `function`, `file`, `line`, `registers`, `backtrace` and `locals`."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, asked_for: str | None = None) -> None:
         self._session = session
+        self._asked_for = asked_for
         self._present = Lease(session.boot)
         self.registers: Mapping[str, int] = all_registers(session.core.flow.debug)
-        location = locate(session, self.registers["pc"])
+        location: Location | Frame = locate(session, self.registers["pc"])
+        if asked_for:
+            location = frame_asked_for(session.tables, self.registers["pc"], asked_for) or location
         self.function, self.file, self.line = location.function, location.file, location.line
 
     @functools.cached_property
@@ -80,7 +81,8 @@ class Stop:
         self._present.check()
         with self._session.doing("reading the stack"):
             self._session.core.quiesce()
-            return tuple(backtrace(self._session, self.registers))
+            frames = backtrace(self._session, self.registers)
+            return tuple(as_requested(frames, self._asked_for) if self._asked_for else frames)
 
     @functools.cached_property
     def locals(self) -> Mapping[str, Any]:
@@ -132,6 +134,7 @@ def locate(session: Session, pc: int) -> Location:
 class Destination:
     addresses: Sequence[int] = ()
     watches: Sequence[tuple[int, int]] = ()
+    name: str | None = None  # as it was asked for
 
     @classmethod
     def of(cls, session: Session, where: Where) -> Destination:
@@ -141,7 +144,10 @@ class Destination:
             try:
                 inside = range(where.address & ~thumb_bit, where.address + where._function.size)
                 addresses = where._scope.table.breakpoints(where.name)
-                return cls(addresses if any(address in inside for address in addresses) else [inside.start])
+                return cls(
+                    addresses if any(address in inside for address in addresses) else [inside.start],
+                    name=where.name,
+                )
             except SymbolError:
                 return cls([where.address & ~thumb_bit])
         if isinstance(where, numbers.Integral):
@@ -149,7 +155,7 @@ class Destination:
                 raise ArgumentError(f"{where} is not an address")
             return cls([int(where) & ~thumb_bit])
         if isinstance(where, str):
-            return cls(session.search(lambda table: table.breakpoints(where)))
+            return cls(session.search(lambda table: table.breakpoints(where)), name=where)
         if not isinstance(where, _Written):
             raise ArgumentError(
                 f"cannot stop at {where!r}; give 'file.c:21', a function, an address or hil.written"
@@ -179,16 +185,16 @@ def run_to(
             return None
         if not goal.is_reached(halt):
             raise Derailed(Why.HALTED)
-        if stop := accept(session, when):
+        if stop := accept(session, goal, when):
             return stop
         boot.check()
         flow.check_time(deadline)
         core.unpark()
 
 
-def accept(session: Session, when: Condition | None) -> Stop | None:
+def accept(session: Session, goal: Destination, when: Condition | None) -> Stop | None:
     """The current stop, if it meets the condition."""
-    stop = Stop(session)
+    stop = Stop(session, goal.name)
     if when is not None:
         with session.core.flow.aside():
             if not when(stop):

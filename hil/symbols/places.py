@@ -25,6 +25,7 @@ class Places:
         self._program = program
         self._elf = program.elf
         self._functions = functions
+        self._headings: dict[Die, list[tuple[str, int]]] = {}
 
     def function_name(self, pc: int) -> str | None:
         """The innermost one, which may be inlined."""
@@ -39,10 +40,43 @@ class Places:
         if found is None:
             return None, None
         table, rows = found
-        row = max(reversed(rows), key=lambda row: (row.line > 0, row.is_statement))
+        row = rows[-1]
+        if not (row.is_statement and row.line) or len(rows) > 1:
+            # Optimised code stacks up the statements of several inlined functions at one address.
+            scopes = self._program.scopes_at(pc)
+            statements = (row for row in reversed(rows) if row.is_statement and row.line)
+            own = (s for s in statements if self.scopes_of_line(scopes, table.path(s.file), s.line) == scopes)
+            row = next(own, row)
         if statement_only and not (row.address == pc and row.is_statement):
             return None, None
         return table.path(row.file), row.line or None
+
+    def scopes_of_line(self, scopes: list[Die], path: str, line: int) -> list[Die] | None:
+        """`scopes` without the calls that are inlined into the function that holds a line.
+
+        None if that function is not among them. DWARF says only where a function starts, so the one that
+        holds a line is the last to start before it.
+        """
+        if not scopes:
+            return scopes
+        if scopes[0] not in self._headings:
+            functions = {
+                die.first_origin: die for die in (*scopes[0].descendants(Tag.INLINED_SUBROUTINE), scopes[0])
+            }
+            self._headings[scopes[0]] = [self._heading(die) for die in functions.values()]
+        before = [start for start in self._headings[scopes[0]] if start[0] == path and start[1] <= line]
+        if not before:
+            return scopes
+        end = len(scopes)
+        for index, scope in reversed(list(enumerate(scopes))):
+            if scope.tag != Tag.LEXICAL_BLOCK:
+                if self._heading(scope) == max(before):
+                    return scopes[:end]
+                end = index
+        return None
+
+    def _heading(self, function: Die) -> tuple[str, int]:
+        return self._program.file_of(function) or "", function.inherited(At.DECL_LINE) or 0
 
     def locate(self, pc: int) -> Location:
         return Location(self.function_name(pc), *self.source_line(pc))
@@ -116,10 +150,11 @@ class Places:
         stops: dict[int, int] = {}  # the first address in each block
         for address in sorted(row.address for _, row in statements if row.line == nearest):
             scopes = self._program.scopes_at(address)
-            if nearest == line or self._starts_by(scopes, paths[0], line):
+            if nearest == line or not self._starts_function(scopes, paths[0], line, nearest or 0):
+                own = self.scopes_of_line(scopes, paths[0], nearest or 0) or scopes
                 is_entry = bool(scopes) and self._program.live_ranges(scopes[0])[0][0] == address
                 stops.setdefault(
-                    scopes[-1].offset if scopes else -1, self.after_prologue(address) if is_entry else address
+                    own[-1].offset if own else -1, self.after_prologue(address) if is_entry else address
                 )
         if not stops:
             following = f"; the next line with code is {nearest}" if nearest else ""
@@ -129,16 +164,19 @@ class Places:
             )
         return set(stops.values())
 
-    def _starts_by(self, scopes: list[Die], path: str, line: int) -> bool:
-        """Is one of these functions already open at that line?"""
-        if not scopes or scopes[0].unit.is_assembly:
-            return True
-        functions = (
-            s for s in reversed(scopes) if s.tag != Tag.LEXICAL_BLOCK and self._program.file_of(s) == path
-        )
-        return any(
-            (function.inherited(At.DECL_LINE) or 0) <= line for function in itertools.islice(functions, 1)
-        )
+    def _starts_function(self, scopes: list[Die], path: str, after: int, until: int) -> bool:
+        """Does the function at `scopes`, or one that is inlined into it, start between these lines?"""
+        functions = (scopes[0], *scopes[0].descendants(Tag.INLINED_SUBROUTINE)) if scopes else ()
+        return any(file == path and after < line <= until for file, line in map(self._heading, functions))
+
+    def statement_from(self, pc: int, file: str, line: int) -> tuple[str, int] | None:
+        """Of the statements that start at `pc`, the one that a breakpoint at that line is there for."""
+        table, rows = self._program.rows_at(pc) or (None, [])
+        if table is None:
+            return None
+        files = table.files_matching(file)
+        rows = [row for row in rows if row.address == pc and row.is_statement and row.file in files]
+        return min(((table.path(row.file), row.line) for row in rows if row.line >= line), default=None)
 
     def _statements(self, file: str) -> list[tuple[str, Row]]:
         statements: list[tuple[str, Row]] = []

@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hil.errors import ArgumentError, HilError
 from hil.symbols.cpus import CPUS, follows_call, rules_at_entry, rules_from_thumb_prologue
@@ -22,6 +22,7 @@ from hil.symbols.dwarf.callframes import FrameRules, Rule
 from hil.symbols.dwarf.constants import At, Tag
 from hil.symbols.dwarf.expression import Unavailable, evaluate
 from hil.symbols.dwarf.units import Die
+from hil.symbols.query import Query
 from hil.symbols.state import FrameState, Read
 from hil.symbols.table import SymbolTable
 
@@ -87,6 +88,36 @@ def unwind(
         frames += step.frames(is_innermost=not frames)
         current, exact = step.caller, step.caller_is_exact
     return frames[:MOST_FRAMES]
+
+
+def as_requested(frames: Sequence[Frame], where: str) -> Sequence[Frame]:
+    """The backtrace at a breakpoint, as seen from the function or "file.c:21" that it was set on.
+
+    In optimised code one address may start several lines, and the calls that are inlined in them.
+    """
+    activation = frames[0]._activation if frames else None
+    if activation is None:
+        return frames
+    query, places = Query.parse(where), activation.table.places
+    here = [frame for frame in frames if frame._activation is activation]
+    with contextlib.suppress(*DAMAGE):
+        if not (query.file and query.name.isdecimal()):
+            return frames[next((i for i, frame in enumerate(here) if frame.function == query.name), 0) :]
+        if statement := places.statement_from(activation.pc, query.file, int(query.name)):
+            scopes = places.scopes_of_line(list(activation.scopes), *statement) or ()
+            for index, frame in enumerate(here):
+                if frame._scopes[0] in scopes:
+                    return [replace(frame, file=statement[0], line=statement[1]), *frames[index + 1 :]]
+    return frames
+
+
+def frame_asked_for(tables: Sequence[SymbolTable], pc: int, where: str) -> Frame | None:
+    """The first frame of `as_requested`, which takes no memory to find."""
+
+    def read(address: int, size: int) -> bytes:
+        raise Unavailable
+
+    return next(iter(as_requested(unwind(tables, {"pc": pc}, read, lambda pc: False), where)), None)
 
 
 def exception_frame(registers: Mapping[str, int], read: Read) -> dict[str, int]:
