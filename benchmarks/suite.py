@@ -49,6 +49,7 @@ def run(repeats: int = 3) -> dict[str, object]:
             return end - start
 
         seconds("test_hil.py", *WITH_HIL)
+        seconds("test_boot.py::test_add[0]")
         times = [(seconds("test_boot.py"), seconds("test_hil.py", *WITH_HIL)) for _ in range(repeats)]
         peak_mb = int((folder / "peak_kib").read_text()) * 1024 / 1e6
     boot_s, hil_s = map(statistics.median, zip(*times, strict=True))

@@ -13,11 +13,13 @@ WITH_HIL = ("-p", "hil.plugin", "--target=qemu-cortex-m3")
 
 def time_pytest(folder: Path, *arguments: str) -> tuple[float, float]:
     """When a run began and ended, on `time.time`'s clock. Whatever plugins are installed stay out of it."""
+    # A warm cache includes Python's bytecode, which an installed package has.
+    settings = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
     start = time.time()
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", *arguments],
         cwd=folder,
-        env=os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env=os.environ | settings | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
         timeout=900,

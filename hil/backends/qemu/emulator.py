@@ -100,7 +100,7 @@ class Emulator:
     def unblock(self) -> None:
         """QEMU holds its big lock while its output is full, and while the runtime sleeps in SYS_READ."""
         self.pump()
-        if self._doorbell:
+        if self._doorbell and self.client.stop is None:
             # One wake-up would not do: the runtime is back asleep before QEMU's main loop gets the lock.
             for _ in range(_WAKE_UPS):
                 self._doorbell.wake()
@@ -126,9 +126,9 @@ class Emulator:
         self._resources.callback(transport.close)
         for fd in ends.readable:
             transport.watch(fd, self.pump)
+        self.client = Client(transport, self._on_output)
         self.qmp = Qmp(ends.sockets["qmp"], self.unblock)
         self.qtest = Qtest(ends.sockets["qtest"], self.unblock)
-        self.client = Client(transport, self._on_output)
         ends.settle()
 
     def _on_errors(self, data: bytes) -> None:
