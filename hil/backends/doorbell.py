@@ -21,12 +21,14 @@ import tempfile
 BELL_SIZE = 1024
 
 # Word indices of `struct hil_bell`. What each side writes lies in a cache line of its own.
-_REQUEST, _RUNG, _HOST_SLEEPS, _SPINS, _RING_FD, _ANSWER_FD = range(6)
-_ANSWERED, _DEVICE_SLEEPS = 16, 17
+_BELL = struct.Struct("=6I40x5I")
+_REQUEST, _RUNG, _HOST_SLEEPS, _SPINS = range(4)
+_ANSWERED, _DEVICE_SLEEPS, _HANDLES = 16, 17, 18
 _MAY_SLEEP = 1  # as against a sleep announced before the answer, which `ring` cannot miss
 
 _DEVICE_SPINS = 20_000
 _HOST_SPINS = range(4000)
+_LONGEST_REST = 512  # requests
 
 
 class Doorbell:
@@ -48,25 +50,25 @@ class Doorbell:
         os.set_blocking(self._ring_fd, False)
         self.child_fds = (self.memory_fd, self._ring_reader, self._answer_writer)
         self._words = memoryview(self.memory)[size - BELL_SIZE :].cast("I")
-        self._count = 0
+        self._count = self._rest = self._backoff = 0
         self._spinning = _cpu_count() > 1 and platform.machine().lower() in ("x86_64", "amd64")
         self._heard = False
         self.forget_child()
 
     def forget_child(self) -> None:
         """Start afresh for a new child process, which has yet to open the pipes."""
-        self.memory[self.size - BELL_SIZE :] = bytes(BELL_SIZE)
-        spins = _DEVICE_SPINS if self._spinning else 0
-        at = self.size - BELL_SIZE + 4 * _SPINS
-        struct.pack_into("=3I", self.memory, at, spins, self._ring_reader, self._answer_writer)
-        self._count = 0
+        self._handles = [0, 0, 0]
 
     def expect(self, request: int) -> None:
         """Announce the request at address `request` to a runtime that is about to be entered."""
         self.drain()
         self._heard = False
-        self._words[_REQUEST] = request
-        self._words[_RUNG] = self._count = (self._count + 1) & 0xFFFFFFFF
+        self._rest = 0
+        self._count = 1
+        # Every word is written anew, since a runaway kernel may have overwritten them.
+        spins = _DEVICE_SPINS if self._spinning else 0
+        ours = request, self._count, 0, spins, self._ring_reader, self._answer_writer
+        _BELL.pack_into(self.memory, self.size - BELL_SIZE, *ours, 0, 0, *self._handles)
 
     def ring(self, request: int) -> bool:
         """Hand a request to the resident runtime. True if it answered within a brief spin."""
@@ -79,21 +81,31 @@ class Doorbell:
             return False
         if words[_DEVICE_SLEEPS]:
             self.wake()
-        for _ in _HOST_SPINS:  # noqa: SIM110 (a generator would triple the latency)
+        if self._rest:
+            self._rest -= 1
+            if not self._rest:
+                words[_SPINS] = _DEVICE_SPINS
+            return False
+        for _ in _HOST_SPINS:
             if words[_ANSWERED] == count:
+                if self._backoff:
+                    self._backoff -= 1
                 return True
+        # On a busy machine a spinner only keeps the other side off the CPU: use the pipes for a while.
+        self._rest = self._backoff = min(2 * self._backoff + 8, _LONGEST_REST)
+        words[_SPINS] = 0
         return False
 
     def nudge(self) -> bool:
         """True once the request is answered. Otherwise arranges for `answer_fd` to become readable then."""
         words = self._words
-        if not self._spinning:
-            return self._heard and words[_ANSWERED] == self._count
         words[_HOST_SLEEPS] = 1
-        if words[_ANSWERED] == self._count:
+        if (self._spinning or self._heard) and words[_ANSWERED] == self._count:
             words[_HOST_SLEEPS] = 0
+            if not self._handles[0]:
+                self._handles = list(words[_HANDLES : _HANDLES + 3])
             return True
-        if words[_DEVICE_SLEEPS] == _MAY_SLEEP:
+        if self._spinning and words[_DEVICE_SLEEPS] == _MAY_SLEEP:
             self.wake()
         return False
 

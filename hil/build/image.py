@@ -142,12 +142,15 @@ def _can_guard_null(target: Target) -> bool:
 def _compile_glue(
     job: Job, target: Target, sources: Sources, placement: Placement, names: list[str]
 ) -> list[Path]:
+    guard = placement.stack_guard
     # Each file gets only the settings that it reads, so that builds share as many objects as they can.
     settings: dict[str, dict[str, int]] = {
         "start_cortex_m.S": {"INTERRUPTS": _INTERRUPTS.get(target.architecture, _USUAL_INTERRUPTS)},
         "system_cortex_m.c": {
             "SET_VTOR": not placement.vectors_at_origin and target.cpu != "cortex-m0",
             "GUARD_NULL": _can_guard_null(target),
+            "STACK_GUARD": guard.origin if guard else 0,
+            "STACK_GUARD_BITS": guard.size.bit_length() - 1 if guard else 0,
         },
         "libc.c": {"SEMIHOSTING": placement.semihosting},
     }

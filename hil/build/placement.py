@@ -16,3 +16,4 @@ class Placement:
     stack_top: int = 0  # outside `data`
     vectors_at_origin: bool = True  # False for a build in RAM, which a reset does not lead to
     semihosting: bool = True  # False discards what the program prints
+    stack_guard: Region | None = None  # below the stack, to be made read-only; aligned to its size

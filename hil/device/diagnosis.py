@@ -165,6 +165,8 @@ class _Crash:
         if self._overflowed():
             assert self._workspace is not None
             headline = f"{self._what}: {overflow_advice(self._workspace)}"
+            if not any(frame.function for frame in frames):
+                frames = []
             if not frames and (deepest := self._deepest_caller()):
                 headline += f". The deepest call that can be traced is in {deepest}"
             return MemoryCorruption(report(headline, frames), address=registers["sp"], backtrace=frames)
@@ -191,6 +193,8 @@ class _Crash:
         cause = halt.detail or halt.reason.value
         if halt.address is not None and f"{halt.address:#x}" not in cause:
             cause += f" at {halt.address:#x}"
+        if self._workspace and not self._workspace.stack.contains(sp := self._registers["sp"] - 1):
+            return f"{cause}; the stack pointer is wild: {sp + 1:#x}"
         if halt.address == halt.pc and not self._name_at(halt.pc) and "SIGILL" not in cause:
             return f"{cause}; {faults.BAD_CALL}"
         return cause + (
@@ -206,7 +210,7 @@ class _Crash:
         pc = self._registers.get("pc")
         for elf in (table.elf for table in self._session.tables):
             thumb_bit = elf.machine == "arm"
-            names = [s.name for s in elf.symbols if s.address & ~thumb_bit == pc and s.kind == "function"]
+            names = [s.name for s in elf.symbols if s.address & ~thumb_bit == pc]
             arguments = [self._registers.get(name, 0) for name in _ARGUMENT_REGISTERS[elf.machine]]
             if supplied := [name.removeprefix("hil_supplied_") for name in names if "hil_supplied_" in name]:
                 return (
@@ -250,7 +254,8 @@ class _Crash:
             return False
         sp = self._registers["sp"]
         if stack.origin - _LARGEST_FRAME <= sp < stack.origin + len(wire.CANARY):
-            return self._debug.target.region_of(sp) is None or sp >= stack.origin - stack.size
+            region = self._debug.target.region_of(sp)  # where an RTOS may have a stack of its own
+            return region is None or region.name == "flash" or sp >= stack.origin - stack.size
         address = self._fault.address if self._fault else self._halt.address
         below = address is not None and stack.contains(sp) and sp - 512 <= address < stack.origin
         return below or (self._fault is not None and self._fault.stack_limit and stack.contains(sp))

@@ -16,9 +16,10 @@ from hil.device.workspace import KIB, Area, Workspace, between, divide, end_with
 from hil.errors import HilError, Unsupported
 from hil.symbols.elf import ElfFile
 from hil.symbols.table import SymbolTable
-from hil.target.model import Region
+from hil.target.model import Region, Target
 
 _HOST_RUNTIME_SIZE = 1024 * KIB
+_LARGEST_STACK_GUARD = 8 * 1024 * KIB
 _VECTOR_ALIGN = 2 * KIB
 
 
@@ -90,6 +91,15 @@ def runtime_in_ram(backend: LowLevelDevice, area: Area) -> Workspace:
     return replace(workspace, free_ram=(workspace.free_code,), free_code=None)
 
 
+def _below(target: Target, stack: Region) -> Region | None:
+    """The largest MPU region just below the stack that holds no memory of the target's."""
+    size = min(stack.origin & -stack.origin, _LARGEST_STACK_GUARD)
+    regions = (*target.memory.values(), *target.scratch.values())
+    while size >= KIB and any(region.overlaps(stack.origin - size, size) for region in regions):
+        size //= 2
+    return Region("stack guard", stack.origin - size, size) if size >= KIB else None
+
+
 class SourceBuilder:
     """Places and builds sources for one backend, and remembers the outcome."""
 
@@ -125,7 +135,11 @@ class SourceBuilder:
             code = between("flash", flash.origin + _HOST_RUNTIME_SIZE, flash.end)
             return Placement(code, data, top), area, workspace
         if not ram:
-            return Placement(memory["flash"], data, top), area, None
+            return (
+                Placement(memory["flash"], data, top, stack_guard=_below(self._target, area.stack)),
+                area,
+                None,
+            )
         workspace = runtime_in_ram(backend, replace(area, rest=data))
         (rest,) = workspace.free_ram
         origin = round_up(rest.origin, _VECTOR_ALIGN)

@@ -23,6 +23,7 @@ KIB = 1024
 #: Within the control area, which holds the runtime's chores and, where it is shared, scalar calls.
 SCALAR_OFFSET, BOUNCE_OFFSET, BOUNCE_SIZE = 64, 512, 512
 _STATE_SIZE = 192
+_BELL_CLEARANCE = 64 * KIB  # keeps an overrun buffer away from the doorbell
 _LEAST_RAM = 2 * KIB
 #: Firmware that has one of these takes whatever RAM its linker script left over.
 _ALLOCATORS = (
@@ -77,7 +78,7 @@ def divide(backend: LowLevelDevice, region: Region) -> Area:
     bell = backend.doorbell if isinstance(backend, DebugDevice) else None
     shared = bell is not None and bell.origin <= region.origin < bell.address
     if bell is not None and shared:
-        region = between(region.name, region.origin, min(region.end, bell.address))
+        region = between(region.name, region.origin, min(region.end, bell.address - _BELL_CLEARANCE))
     usual = min(
         max(region.size // 8, min(region.size // 4, 4 * KIB)), (256 if target.is_cortex_m else 1024) * KIB
     )

@@ -39,6 +39,12 @@ static void guard_null(void)
     MPU_RNR = 0;
     MPU_RBAR = 0;
     MPU_RASR = 1u << 28 /* XN, and no access */ | (NULL_PAGE_BITS - 1) << 1 | MPU_ENABLE;
+#if HIL_STACK_GUARD_BITS
+    /* Some buses ignore a write to nothing, and a large frame would skip the canary. Armv8-M has SP limits. */
+    MPU_RNR = 1;
+    MPU_RBAR = HIL_STACK_GUARD;
+    MPU_RASR = 6u << 24 /* read-only */ | (HIL_STACK_GUARD_BITS - 1) << 1 | MPU_ENABLE;
+#endif
 #endif
     MPU_CTRL = MPU_PRIVDEFENA | MPU_ENABLE;
 }

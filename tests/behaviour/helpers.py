@@ -1,0 +1,10 @@
+from pathlib import Path
+
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "behaviour"
+
+
+def line_of(file, mark):
+    """The number of the line that ends in the comment `mark`."""
+    lines = (FIXTURES / file).read_text().splitlines()
+    (number,) = (n for n, line in enumerate(lines, 1) if line.endswith(f"/* {mark} */"))
+    return number
