@@ -88,10 +88,11 @@ class Tracer:
             return
         core.quiesce()
         self.stop()
-        programs = [recording.program(table) for table in tables]
-        if core.debug is None or not core.debug.trace({at for program in programs for at in program.unseen}):
+        if core.debug is None or not core.debug.trace(()):  # asked first, or its lines would count as not run
             recording.gaps.add(f"{core.backend.target.name}: its backend cannot trace code")
             return
+        programs = [recording.program(table) for table in tables]
+        core.debug.trace({address for program in programs for address in program.unseen})
         if not any(program.spans for program in programs):
             recording.gaps.add(
                 f"{tables[0].elf.path.name}: it has no line table, or its sources are not here"
@@ -110,9 +111,11 @@ class Tracer:
             for program in programs
             if program.overlapping(start, end)
         ]
-        # A block is reported as it is first entered. If no new one followed, it never got to its end.
-        if blocks and stopped_at is not None and blocks[-1][1] <= stopped_at < blocks[-1][2]:
-            blocks[-1] = (*blocks[-1][:2], stopped_at + 1)
+        # A block is reported as it is first entered. If no new code followed, it never got to its end.
+        for index, (program, start, end) in reversed(list(enumerate(blocks))):
+            if stopped_at is None or not start <= stopped_at < end:
+                break
+            blocks[index] = program, start, stopped_at + 1
         for program, start, end in blocks:
             spans = program.overlapping(start, end)
             program.unseen.difference_update(span.start for span in spans)

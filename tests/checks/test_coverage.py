@@ -1,0 +1,127 @@
+"""--hil-cov against gcov and genhtml."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+COVERED = Path(__file__).parents[2] / "fixtures" / "checks" / "covered.c"
+TESTS = """
+import pytest
+
+@pytest.mark.parametrize("x", [0, 2])
+def test_exercise(device, x):
+    device.load({image!r}, {options}).exercise(x)
+"""
+FIRMWARE = """
+extern int exercise(int);
+int main(void) { for (;;); }
+__attribute__((section(".vectors"), used)) static void *const vectors[16] = {(void *)0x20001000, main};
+"""
+
+
+@pytest.fixture(scope="module")
+def by_gcov(tmp_path_factory):
+    """Whether each line has run, and each function."""
+    folder = tmp_path_factory.mktemp("gcov")
+    (folder / "main.c").write_text("int exercise(int); int main(void) { exercise(0); exercise(2); }")
+    for command in (
+        ["gcc", "-O0", "--coverage", "-c", COVERED],
+        ["gcc", "--coverage", "covered.o", "main.c"],
+        ["./a.out"],
+    ):
+        subprocess.run(command, cwd=folder, check=True)
+    output = subprocess.check_output(["gcov", "--json-format", "--stdout", "covered.o"], cwd=folder)
+    (file,) = json.loads(output)["files"]
+    lines = {line["line_number"]: line["count"] > 0 for line in file["lines"]}
+    return lines, {function["name"]: function["execution_count"] > 0 for function in file["functions"]}
+
+
+@pytest.fixture
+def project(pytester):
+    (pytester.path / "sörce dir").mkdir()
+    shutil.copy(COVERED, pytester.path / "sörce dir")
+    return pytester
+
+
+def cover(project, *options, passed):
+    result = project.runpytest_subprocess("--hil-cov=out/cov.info", *options, timeout=120)
+    result.assert_outcomes(passed=passed)
+    files = {}
+    for record in (project.path / "out" / "cov.info").read_text().splitlines():
+        key, _, value = record.partition(":")
+        if key == "SF":
+            lines, functions = files[Path(value).name] = {}, {}
+        elif key == "DA":
+            lines[int(value.split(",")[0])] = value.endswith(",1")
+        elif key == "FNDA":
+            functions[value.split(",")[1]] = value.startswith("1,")
+    return result, files
+
+
+@pytest.mark.parametrize(
+    "options", [["--target=host", "-n2"], ["--target=qemu-cortex-m3"], ["--target=qemu-cortex-m0"]]
+)
+def test_lines_agree_with_gcov_and_genhtml_accepts_them(project, by_gcov, options):
+    project.makepyfile(TESTS.format(image="sörce dir/covered.c", options="cflags=['-O0']"))
+    result, files = cover(project, *options, passed=2)
+    assert files == {"covered.c": by_gcov}
+    ran, total = sum(by_gcov[0].values()), len(by_gcov[0])
+    result.stdout.fnmatch_lines([f"* {ran}/{total}  sörce dir/covered.c"])
+    genhtml = subprocess.run(
+        ["genhtml", "out/cov.info", "-o", "html"], capture_output=True, text=True, check=True
+    )
+    assert f"({ran} of {total} lines)" in genhtml.stdout
+
+
+def test_an_unchanged_elf(project, by_gcov):
+    project.makefile(".c", start=FIRMWARE)
+    flags = [
+        "-mcpu=cortex-m3",
+        "-O0",
+        "-g",
+        "-nostdlib",
+        "-Wl,--section-start=.vectors=0,-Ttext=0x400,-Tbss=0x20000000,-emain",
+    ]
+    subprocess.run(
+        ["arm-none-eabi-gcc", *flags, "start.c", "sörce dir/covered.c", "-o", "fw.elf"], check=True
+    )
+    project.makepyfile(TESTS.format(image="fw.elf", options=""))
+    assert cover(project, "--target=qemu-cortex-m3", passed=2)[1]["covered.c"] == by_gcov
+
+
+@pytest.mark.parametrize("target", ["host", "qemu-cortex-m3"])
+def test_faults_breakpoints_modules_and_other_images(project, target):
+    project.makefile(".c", module="int used(void) { return 1; }\nint unused(void) { return 2; }")
+    project.makefile(".c", other="int first(void) { return 1; }\nint second(void) { return 2; }")
+    project.makepyfile("""
+        import hil, pytest
+
+        def test_all(device):
+            fw = device.load("sörce dir/covered.c", cflags=["-O0"])
+            with pytest.raises(hil.DeviceFault):
+                fw.faults()
+            with fw.exercise.start(0) as run:
+                assert run.until("weigh").function == "weigh"
+                assert run.finish() == 10
+            assert device.load_module("module.c").used() == 1
+            assert device.load("other.c").second() == 2
+    """)
+    files = cover(project, f"--target={target}", passed=1)[1]
+    source = COVERED.read_text().splitlines()
+    ran = {source[line - 1].strip() for line, has_run in files["covered.c"][0].items() if has_run}
+    assert {"sink = 4;", "sink = *(volatile int *)0xFFFFFFF0u;", "switch (kind) {", "weight = 10;"} <= ran
+    assert not {"sink = 5;", "sink = 2;", "weight = 20;"} & ran
+    assert files["module.c"][1] == {"used": True, "unused": False}
+    assert files["other.c"][1] == {"first": False, "second": True}
+
+
+def test_no_coverage_at_all_fails_the_run(project):
+    project.makepyfile(TESTS.format(image="sörce dir/covered.c", options=""))
+    result, _ = cover(project, "--target=virtual-nrf52840", passed=2)
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    result.stdout.fnmatch_lines(
+        ["no coverage from virtual-nrf52840: its backend cannot trace*", "ERROR: no C lines*"]
+    )

@@ -1,0 +1,57 @@
+"""--hil-report, from a real run under pytest-xdist."""
+
+import base64
+import re
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "checks"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.images, self.ids, self.text = set(), [], [], set(), ""
+        self.feed(path.read_text(encoding="utf-8"))
+        self.text = re.sub(r"\s+", " ", self.text)
+
+    def handle_starttag(self, tag, attributes):
+        attributes = dict(attributes)
+        self.tags.add(tag)
+        self.ids.add(attributes.get("id"))
+        self.links += filter(None, [attributes.get("href")])
+        if source := attributes.get("src"):
+            svg = ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")))
+            self.images.append(" ".join(svg.itertext()))
+
+    def handle_data(self, data):
+        self.text += f" {data}"
+
+
+def test_the_page_has_all_the_evidence_and_stands_alone(pytester):
+    shutil.copy(FIXTURES / "numerics.c", pytester.path)
+    shutil.copy(FIXTURES / "evidence_suite.py", pytester.path / "test_dsp.py")
+    options = ["--target=qemu-cortex-m3", "-n2", "--hil-report=out/page.html", "--hil-cov=cov.info"]
+    result = pytester.runpytest_subprocess(*options, timeout=180)
+    result.assert_outcomes(passed=2, failed=6, skipped=1)
+
+    page = Page(pytester.path / "out" / "page.html")
+    assert not page.tags & {"script", "link", "b"}
+    assert all(link[0] == "#" and link[1:] in page.ids for link in page.links)
+    for words in (
+        "qemu-cortex-m3 4 2 0",
+        "no target 2 0 1",
+        "<script>alert(2)</script>",
+        "<b>not today</b>",
+        "DeviceFault:",
+        "numerics.c:14",
+        "q15_mul instructions",
+        "ULP at 0.7501 (0x3f40068e)",
+        "C coverage",
+    ):
+        assert words in page.text
+    assert sum("error (ULP)" in image for image in page.images) == 3
+    assert sum("difference" in image for image in page.images) == 2
+    assert any("wrong NaN or infinity" in image for image in page.images)
