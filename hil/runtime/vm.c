@@ -137,10 +137,9 @@ void hil_op_program(void *body)
     uint32_t status;
 
     for (;;) {
-        vm->at = (uint32_t)(uintptr_t)pc;
         const uint32_t op = pc->op, type = pc->type, argument = pc->argument;
         uint64_t value;
-        pc++;
+        vm->next = (uint32_t)(uintptr_t)++pc;
 
         switch (op) {
         case HIL_VM_SMALL:
@@ -295,6 +294,8 @@ void hil_op_program(void *body)
             }
             if (next(slots + argument, sp)) {
                 sp++;
+                pc = HIL_AT(struct hil_vm_instruction, vm->code) + pc->argument;
+            } else {
                 pc++;
             }
             continue;

@@ -40,7 +40,7 @@ struct hil_vm_import {
 struct hil_vm {
     union hil_vm_cell operands[2];
     uint32_t status;
-    volatile uint32_t at; /* the address of the current instruction */
+    volatile uint32_t next; /* the address of the instruction after the current one */
     uint32_t code, entry, slots, stack, imports;
     uint32_t workspace, workspace_bytes, workspace_used;
 };

@@ -135,7 +135,7 @@ class Linked:
         places = (
             address + offset for offset in (HEADER.size, self._stack_offset, self._table_offset, self.size)
         )
-        at = code_address + _INSTRUCTION.size * entry
+        at = code_address + _INSTRUCTION.size * (entry + 1)
         parts = [HEADER.pack(0, 0, Status.RUNNING, at, code_address, entry, *places, workspace_bytes & -8, 0)]
         for index, (_, _, initial) in enumerate(code.slots):
             if isinstance(initial, str):
@@ -161,7 +161,7 @@ class Linked:
     def outcome(self, address: int, header: bytes) -> Outcome | None:
         """None if the header has been overwritten."""
         first, second, status, at, *_, used = HEADER.unpack_from(header)
-        index = (at - address - self._code_offset) // _INSTRUCTION.size
+        index = self.before(address, at)
         if not 0 <= index < len(self.code.instructions) or status > max(Status):
             return None
         return Outcome(Status(status), index, (first, second), used)
@@ -169,9 +169,9 @@ class Linked:
     def cells(self, state: bytes) -> tuple[int, ...]:
         return struct.unpack_from(f"<{len(self.code.slots)}Q", state, HEADER.size)
 
-    def caller(self, address: int, link: int) -> int:
-        """The index of the `call` that left the return address `link`."""
-        return (link - address - self._code_offset) // _INSTRUCTION.size - 1
+    def before(self, address: int, following: int) -> int:
+        """The index of the instruction that ends at `following`: for a return address, the `call`."""
+        return (following - address - self._code_offset) // _INSTRUCTION.size - 1
 
 
 def array_cell(address: int, length: int) -> int:

@@ -124,7 +124,7 @@ class Op(enum.Enum):
     JUMP_IF = _spec("", "target", "bool --", "", "Go there if true")
     JUMP_UNLESS = _spec("", "target", "bool --", "", "Go there if false")
     NEXT = _spec(
-        "", "range", "-- int", "ZERO", "Unless the range has ended, push its next value and skip one"
+        "", "range", "-- int", "ZERO", "Push the next value and take the `jump` that follows, or skip it"
     )
     CALL = _spec("", "function", "... -- ...", "", "Call an earlier program, pushing a return address")
     ENTER = _spec("", "link", "link --", "", "Keep the return address")

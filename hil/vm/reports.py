@@ -74,7 +74,7 @@ class Stopped:
             if inside and index < len(self._code.sites):
                 site = self._code.sites[index]
                 yield ProgramFrame(routine.name, site.file, site.line), site
-                index = -1 if routine.link is None else linked.caller(address, self._cells[routine.link])
+                index = -1 if routine.link is None else linked.before(address, self._cells[routine.link])
 
     def _values(self) -> str:
         return ", ".join(f"{each.text} = {self._value(each)}" for each in self._site.variables)

@@ -6,7 +6,8 @@ view of a scratch array stops counting as assigned when the array is freed.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from hil.abi.values import compatible
@@ -218,11 +219,14 @@ class Generator:
         self._assigned = _merge(first, self._assigned)
 
     def _while(self, statement: ir.While) -> None:
-        loop = self._open_loop(statement.body)
-        if not (isinstance(statement.condition, ir.Const) and statement.condition.value == 1):
-            self._values.branch(statement.condition, False, loop.end)
-            loop.exits.append(self._assigned)
-        self._close_loop(loop, statement.body)
+        with self._loop(statement.body) as loop:
+            self.out.place(loop.again)
+            if not (isinstance(statement.condition, ir.Const) and statement.condition.value == 1):
+                self._values.branch(statement.condition, False, loop.end)
+                loop.exits.append(self._assigned)
+            self._statement(statement.body)
+            if self._assigned is not None:
+                self.out.emit(Op.JUMP, None, loop.again)
 
     def _for(self, statement: ir.For) -> None:
         slots = [self.out.tables.slot(Slot(f"<{part}>", t.INT)) for part in ("range", "stop", "step")]
@@ -231,27 +235,27 @@ class Generator:
                 raise Mistake(f"a range takes integers, not {type}")
             self._values.push_as(bound, t.INT)
         self.out.set(*slots)
-        loop = self._open_loop(statement.body)
-        self.out.emit(Op.NEXT, None, slots[0])
-        self.out.emit(Op.JUMP, None, loop.end)
-        loop.exits.append(self._assigned)
         variable = self._types.variables[statement.name]
         if not isinstance(variable, Scalar) or variable.kind not in "iu":
             raise Mistake(f"{statement.name} is {variable} elsewhere, so it cannot count; use another name")
-        self._values.convert(t.INT, variable, must_fit=True)
-        self._bind(statement.name)
-        self._close_loop(loop, statement.body)
-
-    def _open_loop(self, body: ir.Statement) -> _Loop:
-        self._forget_scratch(body)
-        self._loops.append(_Loop(self.out.label(), self.out.label(), len(self._scratch)))
-        self.out.place(self._loops[-1].again)
-        return self._loops[-1]
-
-    def _close_loop(self, loop: _Loop, body: ir.Statement) -> None:
-        self._statement(body)
-        if self._assigned is not None:
+        with self._loop(statement.body) as loop:
+            loop.exits.append(self._assigned)
+            top = self.out.label()
             self.out.emit(Op.JUMP, None, loop.again)
+            self.out.place(top)
+            self._values.convert(t.INT, variable, must_fit=True)
+            self._bind(statement.name)
+            self._statement(statement.body)
+            self.out.place(loop.again)
+            self.out.emit(Op.NEXT, None, slots[0])
+            self.out.emit(Op.JUMP, None, top)
+
+    @contextmanager
+    def _loop(self, body: ir.Statement) -> Iterator[_Loop]:
+        self._forget_scratch(body)
+        loop = _Loop(self.out.label(), self.out.label(), len(self._scratch))
+        self._loops.append(loop)
+        yield loop
         self.out.place(loop.end)
         self._loops.pop()
         self._assigned = _merge(*loop.exits)

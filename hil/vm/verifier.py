@@ -158,7 +158,9 @@ class _RoutineCheck:
             case Op.JUMP_IF | Op.JUMP_UNLESS:
                 return [(argument, after), (index + 1, after)]
             case Op.NEXT:
-                return [(index + 1, stack), (index + 2, after)]
+                following = self._code.instructions[index + 1 : index + 2]
+                _require(following and following[0].op is Op.JUMP, "no jump follows")
+                return [(index + 1, after), (index + 2, stack)]
             case Op.CALL:
                 self._depth = max(self._depth, kept + self._earlier[argument])
         return [(index + 1, after)]

@@ -73,7 +73,7 @@ def test_a_crash_names_the_case(fw):
     assert fw.add.map([1], 2) == 3
 
 
-def test_cancel_names_the_case(device, fw):
+def test_cancel_stops_a_map(device, fw):
     done = threading.Event()
 
     def keep_cancelling():

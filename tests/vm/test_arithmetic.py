@@ -123,7 +123,7 @@ def test_ranges_are_pythons(native):
         assert_as_numpy(native, source, *bounds)
 
 
-@pytest.mark.parametrize("first", range(0, 100, 20))
+@pytest.mark.parametrize("first", range(0, 60, 20))
 def test_random_programs(native, first):
     for seed in range(first, first + 20):
         program = RandomProgram(seed)

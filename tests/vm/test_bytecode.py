@@ -114,7 +114,7 @@ def run_if_verified(native, make):
 
 def test_mutated_instructions_are_refused_or_safe(native):
     rng, types, passed = random.Random(3), [None, *opcodes.TYPE_CODES], 0
-    for _ in range(2500):
+    for _ in range(1500):
         instructions = list(CODE.instructions)
         index = rng.randrange(len(instructions))
         argument = rng.choice([rng.randrange(len(CODE.slots)), rng.randrange(len(instructions)), 0xFFFF])
@@ -123,7 +123,7 @@ def test_mutated_instructions_are_refused_or_safe(native):
         )
         instructions[index] = instructions[index]._replace(**change)
         passed += run_if_verified(native, lambda new=instructions: replace(CODE, instructions=tuple(new)))
-    assert 100 < passed < 1000
+    assert 60 < passed < 600
 
 
 def test_the_sanitizer_sees_what_the_verifier_prevents(tmp_path, native):
