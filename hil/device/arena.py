@@ -111,10 +111,10 @@ class Arena:
 
     def take(self, size: int, what: str) -> int:
         """Room for one request, apart from the previous one if possible, so that its poison shows."""
-        start = self.heap.take(size, wire.ALIGN)
+        start = self.heap.take_low(size)
         if start is None:
             self.settle()
-            start = self.heap.take(size, wire.ALIGN)
+            start = self.heap.take_low(size)
         if start is None:
             raise self.no_room(what, size, self.heap)
         return start
@@ -169,7 +169,9 @@ class Arena:
         if len(self.guarded) + 2 <= self._table_size:
             return
         size = max(_FIRST_TABLE_SIZE, 2 * self._table_size)
-        table = self.take(size * wire.GUARD.size, "the table of guards")
+        table = self.heap.take(size * wire.GUARD.size, wire.ALIGN)
+        if table is None:
+            raise self.no_room("the table of guards", size * wire.GUARD.size, self.heap)
         self._memory.write(table, self.encode_table())
         if self.table:
             self.heap.give(self.table, self._table_size * wire.GUARD.size)

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from hil.device.session import Session
     from hil.symbols.unwind import Frame
 
-#: A stack pointer this far below the stack has overflowed it; one further off is simply wild.
-_LARGEST_FRAME = 15 << 20
 _FRAMES_SHOWN = 12
 _ARGUMENT_REGISTERS = {
     "arm": ("r0", "r1", "r2", "r3"),
@@ -150,7 +148,8 @@ class _Crash:
         exception = registers.get("xpsr", 0) & 0x1FF
         at_entry = halt.reason is Reason.FAULT
         if debug.target.is_cortex_m and (at_entry or exception in faults.FAULT_EXCEPTIONS):
-            self._fault = faults.decode(debug, registers, at_entry)
+            stack = self._workspace.stack if self._workspace else None
+            self._fault = faults.decode(debug, registers, at_entry, stack)
             self._registers = self._fault.registers
 
     def explain(self, detail: str) -> HilError:
@@ -253,7 +252,7 @@ class _Crash:
         if self._session.firmware.options is None and not (levels and levels[-1].on_our_stack):
             return False
         sp = self._registers["sp"]
-        if stack.origin - _LARGEST_FRAME <= sp < stack.origin + len(wire.CANARY):
+        if stack.origin - faults.LARGEST_FRAME <= sp < stack.origin + len(wire.CANARY):
             region = self._debug.target.region_of(sp)  # where an RTOS may have a stack of its own
             return region is None or region.name == "flash" or sp >= stack.origin - stack.size
         address = self._fault.address if self._fault else self._halt.address

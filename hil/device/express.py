@@ -116,7 +116,7 @@ class Express:
         arena = session.arena
         key = session.guard_bytes, *[(args[index].dtype, args[index].nbytes) for index in self._arrays]
         size = self._sizes.get(key)
-        address = size and arena.heap.take(size, wire.ALIGN)
+        address = size and arena.heap.take_low(size)
         replay = self._replays.get((key, address))
         if replay is None:
             if size and address:

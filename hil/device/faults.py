@@ -8,10 +8,13 @@ from dataclasses import dataclass
 
 from hil.backends.base import DebugDevice
 from hil.errors import ArgumentError
+from hil.target.model import Region
 
 NMI = 2
 FAULT_EXCEPTIONS = {3: "HardFault", 4: "MemManage", 5: "BusFault", 6: "UsageFault", 7: "SecureFault"}
 SYSTEM_SPACE = 0xE000_0000
+#: A stack pointer this far below the stack has overflowed it; one further off is simply wild.
+LARGEST_FRAME = 15 << 20
 NULL_PAGE = 1024
 NULL_NOTE = ", which is a NULL pointer dereference"
 BAD_CALL = "probably a call through a bad function pointer, or an overwritten return address"
@@ -20,7 +23,7 @@ STRAY_BREAKPOINT = "a stray breakpoint instruction (bkpt)"
 
 _CFSR = 0xE000ED28
 _MMARVALID, _BFARVALID, _STKOF = 1 << 7, 1 << 15, 1 << 20
-_STACKING = 1 << 4 | 1 << 12 | _STKOF
+_STACKING = 1 << 4 | 1 << 12
 _CFSR_CAUSES = {
     20: "STKOF: the stack pointer ran past its limit",
     25: "DIVBYZERO: integer division by zero",
@@ -63,20 +66,26 @@ def interrupted(debug: DebugDevice, registers: Mapping[str, int]) -> dict[str, i
         return None
 
 
-def decode(debug: DebugDevice, registers: dict[str, int], at_entry: bool) -> Fault:
+def decode(debug: DebugDevice, registers: dict[str, int], at_entry: bool, stack: Region | None) -> Fault:
+    """`stack` is ours, whose limit we know."""
     exception = registers["xpsr"] & 0x1FF
     mainline = debug.target.architecture not in ("armv6-m", "armv8-m.base")
     cfsr, hfsr, _, mmfar, bfar = struct.unpack("<5I", debug.read(_CFSR, 20)) if mainline else (0,) * 5
     before = registers
     if at_entry:
         sp = registers.get("psp", registers["sp"]) if registers["lr"] & 4 else registers["sp"]
-        before = (None if cfsr & _STACKING else interrupted(debug, registers)) or {"sp": sp}
+        # When the exception frame itself crosses the limit, the core drops it and leaves SP at the limit.
+        is_lost = cfsr & _STACKING or (cfsr & _STKOF and not (stack and stack.contains(sp - 1)))
+        before = (None if is_lost else interrupted(debug, registers)) or {"sp": sp}
     if exception not in FAULT_EXCEPTIONS:
         name = f"interrupt {exception - 16}" if exception >= 16 else f"exception {exception}"
         return Fault(f"{name} came, and the firmware has no handler for it", None, before)
 
     address = mmfar if cfsr & _MMARVALID else bfar if cfsr & _BFARVALID else None
     causes = [text for bit, text in _CFSR_CAUSES.items() if cfsr >> bit & 1]
+    refused_sp = _moved_to_sp(debug, before) if cfsr & _STKOF else None
+    if refused_sp is not None and stack and not 0 <= stack.end - refused_sp <= LARGEST_FRAME:
+        return Fault(f"the stack pointer is wild: {refused_sp:#010x} (STKOF)", None, before)
     if hfsr & _HFSR_VECTTBL:
         causes.append("VECTTBL: the vector table cannot be read")
     if not causes:
@@ -98,6 +107,11 @@ def sleeping_in(debug: DebugDevice, pc: int) -> str | None:
 def follows_call(debug: DebugDevice, address: int) -> bool:
     last, first = _halfword(debug, address - 2) or 0, _halfword(debug, address - 4) or 0
     return last & 0xFF87 == 0x4780 or (first & 0xF800 == 0xF000 and last & 0xD000 == 0xD000)
+
+
+def _moved_to_sp(debug: DebugDevice, registers: Mapping[str, int]) -> int | None:
+    instruction = _halfword(debug, registers["pc"]) or 0 if "pc" in registers else 0
+    return registers.get(f"r{instruction >> 3 & 15}") if instruction & 0xFF87 == 0x4685 else None
 
 
 def _halfword(debug: DebugDevice, address: int) -> int | None:

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 
 
 class Heap:
-    """Allocates from the top down, so that an address does not depend on the size of the image below."""
+    """What lasts is taken from the top down, so that its address does not depend on the image below. Requests
+    come from the bottom, where they do not overwrite the poison in what has been freed.
+    """
 
     def __init__(self, ranges: Iterable[tuple[int, int]]) -> None:
         self._free = sorted((start, end) for start, end in ranges if start < end)
@@ -20,6 +22,14 @@ class Heap:
             if start >= low:
                 self._cut(index, start, start + size)
                 return start
+        return None
+
+    def take_low(self, size: int) -> int | None:
+        """`size` must keep the alignment that all free ranges have."""
+        for index, (low, high) in enumerate(self._free):
+            if low + size <= high:
+                self._cut(index, low, low + size)
+                return low
         return None
 
     def claim(self, start: int, size: int) -> bool:

@@ -36,7 +36,8 @@ class _Source(enum.IntEnum):
 
 
 _REPLY = struct.Struct("<QIII4x")  # total, sequence, wrapped, stack bytes
-_SETTINGS = struct.Struct("<24xQ7I12x")  # limit, source, timer, watchdog, its ticks, units, ticks, paint
+_SETTINGS = struct.Struct("<24xQ7I20x")  # limit, source, timer, watchdog, its ticks, units, ticks, paint
+METER_SIZE = _SETTINGS.size
 _SEQUENCE_OFFSET = 8
 _SYST_RVR, _SYST_CVR, _VTOR, _DEMCR = 0xE000E014, 0xE000E018, 0xE000ED08, 0xE000EDFC
 _DWT_CTRL, _DWT_CYCCNT, _DWT_LAR = 0xE0001000, 0xE0001004, 0xE0001FB0

@@ -22,7 +22,7 @@ from hil.device.arena import Block
 from hil.device.arguments import Arguments
 from hil.device.flow import Derailed
 from hil.device.lifetime import Lease
-from hil.device.meter import Meter
+from hil.device.meter import METER_SIZE, Meter
 from hil.device.pointer import Pointer
 from hil.device.session import Session
 from hil.device.staging import Access
@@ -74,7 +74,7 @@ class Request:
             wire.round_up(p.size + p.skew) + 2 * width + wire.GUARD.size for p in self.arguments.pieces
         )
         staged += wire.GUARD.size * len(self.arguments.references)
-        return max(0, self._arena.heap.largest()[1] - _HEADER_SIZE - staged) & -wire.ALIGN
+        return max(0, self._arena.heap.largest()[1] - _HEADER_SIZE - METER_SIZE - staged) & -wire.ALIGN
 
     def place(self, body_size: int) -> None:
         self._boot.check()  # an argument may have brought another image back
