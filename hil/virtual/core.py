@@ -2,7 +2,8 @@
 
 Time is counted in cycles, one for each instruction, and stands still in debug state. The engine runs until
 the next timer interrupt at the latest, and any write to a system register ends its run, so exceptions are
-taken on the instruction at which they are due (or at the end of its IT block).
+taken on the instruction at which they are due (or at the end of its IT block). A core that sleeps, branches
+to itself or polls a peripheral in vain is idle: time passes without instructions.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from hil.virtual.bus import CLOCK_HZ, PPB, WINDOW, WORD, Access, Bus, BusError, 
 from hil.virtual.engine import FAULTMASK, LR, PC, SP, THUMB, XPSR, Engine, Stop
 from hil.virtual.exceptions import Exceptions
 from hil.virtual.nvic import Fault, Nvic, SysTick, Vector
+from hil.virtual.polling import PollDetector
 from hil.virtual.scs import Scs
 from hil.virtual.traps import Traps, is_wide
 
@@ -21,6 +23,7 @@ _YIELD, _WFE, _WFI, _SEV = 1, 2, 3, 4
 _BRANCH_TO_SELF = 0xE7FE
 # The engine cannot see a SEV, and the architecture lets WFE wake for no reason.
 _WFE_CYCLES = CLOCK_HZ // 100
+_POLL_CYCLES = CLOCK_HZ // 200
 _FAULTS = {Stop.NO_COPROCESSOR: Fault.NOCP, Stop.UNALIGNED: Fault.UNALIGNED}
 
 
@@ -32,6 +35,7 @@ class Core:
         self.traps = Traps(self)
         self.exceptions = Exceptions(self)
         self.debug = debug.Debug(self)
+        self._poll = PollDetector(self.engine)
         self.retired = 0
         self.in_reset = False
         self.fpu_on = False
@@ -152,9 +156,11 @@ class Core:
         return number if self.nvic.preempts(number, self.exceptions.priority(not self.sleeping)) else None
 
     def _take_exception(self, faults_only: bool = False) -> bool:
-        if self.sleeping and (self._due() or (self._wake_at is not None and self._cycles >= self._wake_at)):
+        if self._wake_at is not None and self._cycles >= self._wake_at:
+            self.sleeping = self._spinning = False
+        if self.sleeping and self._due():
             self.sleeping = False
-        if not self.sleeping:
+        if not self._idle:
             self._wake_at = None
         number = self._due()
         if number is None or (faults_only and number >= Vector.PENDSV):
@@ -170,6 +176,7 @@ class Core:
             self.fpu_on = not self.fpu_on
             self.traps.fpu_switched(self.fpu_on)
         self.traps.settle()
+        self._poll.forget()
         start = cpu.get(PC)
         exits = self.debug.breakpoints | self.traps.fp_exits
         if stepping:  # the limit alone would run on to the end of an IT block
@@ -180,7 +187,9 @@ class Core:
         pc = cpu.get(PC)
         moved = pc != start or count > 1
         self.traps.settle()
-        if stop is Stop.PAUSED:
+        if stop is Stop.PAUSED and self._poll.is_futile and not stepping:
+            self._spinning, self._wake_at = True, self._cycles + _POLL_CYCLES
+        elif stop is Stop.PAUSED:
             self._spinning = count >= limit > 1 and self._halfword(pc) == _BRANCH_TO_SELF and pc not in exits
         elif stop is Stop.WAITING:
             self._on_waiting(pc, moved, stepping)
@@ -292,13 +301,17 @@ class Core:
     def _on_read(self, uc: Any, offset: int, size: int, _: None) -> int:
         address = behind_window(WINDOW + offset)
         try:
-            return self.bus.read(address, size)
+            value = self.bus.read(address, size)
         except BusError:
             self.traps.abort(Fault.PRECISERR, address)
             return 0
+        if address not in PPB:  # whose timers change by themselves
+            self._poll.note_read(address, value)
+        return value
 
     def _on_write(self, uc: Any, offset: int, size: int, value: int, _: None) -> None:
         address = behind_window(WINDOW + offset)
+        self._poll.forget()
         try:
             if not self.engine.aborted:
                 self.bus.write(address, size, value)

@@ -113,9 +113,11 @@ class Uart(Registers):
         self._transmitting = self._receiving = self._byte_waits = False
         self._unsignalled: list[int] = []
         self._dma_count = 0
+        self.was_reset = False
 
     def reset(self) -> None:
         super().reset()
+        self.was_reset = True
         self.sent.clear()
         self.received.clear()
         self._unsignalled.clear()

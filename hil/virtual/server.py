@@ -12,6 +12,7 @@ import json
 import os
 import select
 import socket
+import termios
 import time
 import tty
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from hil.virtual.memory import RAM, RamFault
 from hil.virtual.peripherals import Uart
 from hil.virtual.probe import Probe, Unplugged
 
-_SLICE_CYCLES = 50_000
+_SLICE_S, _MOST_SLICE_CYCLES = 0.002, 100_000
 _LONGEST_NAP_CYCLES = CLOCK_HZ  # time for which this process was suspended is not made up
 _UART_POLL_S = 0.005
 _CLIENT_TIMEOUT_S = 5
@@ -45,9 +46,12 @@ class _SerialPort:
         self._poll.register(self._master, select.POLLIN)
 
     def exchange(self, uart: Uart) -> None:
-        events = sum(event for _, event in self._poll.poll(0))
-        if not (uart.sent or events & select.POLLIN):
+        if uart.was_reset:  # input for the firmware that ran before
+            uart.was_reset = False
+            termios.tcflush(self._master, termios.TCIFLUSH)
+        if not uart.in_use:
             return
+        events = sum(event for _, event in self._poll.poll(0))
         with contextlib.suppress(OSError):
             if events & select.POLLIN and not uart.received:
                 uart.received.extend(os.read(self._master, 4096))
@@ -66,6 +70,7 @@ class Server:
         self._clients: list[socket.socket] = []
         self._owner: socket.socket | None = None
         self._powered = True
+        self._slice_cycles = _MOST_SLICE_CYCLES
         self._round_trips = self._power_cycles = 0
 
     @property
@@ -91,15 +96,23 @@ class Server:
                 core.run(
                     min(int((time.monotonic() - before) * CLOCK_HZ) + 1, _LONGEST_NAP_CYCLES, nap or CLOCK_HZ)
                 )
-            self._serial.exchange(self._chip.uart)
             for client in [client for client in self._clients if client in ready]:
                 self._serve_message(client)
             if listener in ready:
                 self._clients.append(listener.accept()[0])
                 self._clients[-1].settimeout(_CLIENT_TIMEOUT_S)
             if alive and core.cycles_until_busy() == 0:
-                core.run(_SLICE_CYCLES)
-                self._serial.exchange(self._chip.uart)
+                self._run_slice()
+            self._serial.exchange(self._chip.uart)
+
+    def _run_slice(self) -> None:
+        """Code that keeps touching peripherals is a hundred times slower, so slices adapt."""
+        before = time.process_time()
+        self._chip.core.run(self._slice_cycles)
+        too_long = time.process_time() - before > _SLICE_S
+        self._slice_cycles = (
+            max(self._slice_cycles // 2, 100) if too_long else min(self._slice_cycles * 2, _MOST_SLICE_CYCLES)
+        )
 
     def _serve_message(self, client: socket.socket) -> None:
         try:

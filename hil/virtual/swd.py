@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hil.virtual.bus import PPB, BusError
+from hil.virtual.bus import BusError
 from hil.virtual.chip import Chip
 
 OK, WAIT, FAULT, NO_ACK = 1, 2, 4, 7
@@ -112,11 +112,9 @@ class DebugPort:
             raise BusError
         if value is None:
             return chip.read(address, size) << lane
-        was_busy = address in PPB and chip.core.cycles_until_busy() == 0
+        was_halted = chip.core.halted
         chip.write(address, size, value >> lane & (1 << 8 * size) - 1)
-        if address in PPB and (
-            chip.core.reset_is_due or (not was_busy and chip.core.cycles_until_busy() == 0)
-        ):
+        if chip.core.reset_is_due or (was_halted and not chip.core.halted):
             chip.core.run(HEAD_START_CYCLES)
         return 0
 

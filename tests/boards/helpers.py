@@ -36,7 +36,7 @@ def target_on(board, **pyocd):
     return replace(
         target,
         pyocd=replace(target.pyocd, **{"probe": board.probe_id} | pyocd),
-        serial=replace(target.serial, port=board.serial_port),
+        serial=replace(target.serial, port=f"hilvirtual://{board.name}"),
     )
 
 

@@ -121,6 +121,16 @@ def test_an_idle_core_runs_no_instructions(bare, board, function):
     assert grown["instructions"] == 0
 
 
+def test_polling_a_silent_uart_costs_next_to_nothing(bare, board):
+    with counting(board) as grown:
+        before = bare.word(DWT_CYCCNT)
+        bare.enter("echo", 1)
+        bare.backend.resume()
+        assert not bare.backend.wait(0.05)
+        bare.backend.halt()
+    assert grown["instructions"] * 100 < bare.word(DWT_CYCCNT) - before
+
+
 def test_the_uart_carries_every_byte_value(bare, board):
     data = bytes(range(256))
     with serial.serial_for_url(f"hilvirtual://{board.name}", timeout=TIMEOUT_S) as port:

@@ -14,6 +14,7 @@ from hil.errors import ArgumentError, Unsupported
 
 _BKPT = b"\x00\xbe"
 _FUNCTION, _MATCHED = 8, 1 << 24
+_FPB_ON = 3
 _LARGEST_WATCH = 1 << 15
 
 
@@ -126,8 +127,7 @@ class Comparators:
         finally:
             if not self._link.lost:
                 if self._fpb is not None:
-                    self._fpb.enable()
-                    self._link.flush()
+                    self._link.put_word(self._fpb.address, _FPB_ON)  # some resets clear it
                 for address in breakpoints:
                     self.add_breakpoint(address)
                 for watched in watchpoints:

@@ -52,13 +52,17 @@ class Control:
             core.session.options.set("reset.post_delay", 0.0)
             core.session.options.set("reset.core_recover.timeout", 0.0)
 
+    def start(self) -> None:
+        self._core.set_vector_catch(PyocdTarget.VectorCatch.CORE_RESET)
+        self._core.get_vector_catch()  # which is when pyOCD notes to leave it set after its resets
+        self.take_over()
+        self._link.flush()
+
     def take_over(self) -> None:
         """Halt a core that others have had, and catch its faults and resets."""
-        self._link.get_word(_DHCSR)  # a reset before now is no surprise
-        self.running, self.was_reset = True, False
+        self.running = True
         self.halt()
-        self._core.set_vector_catch(PyocdTarget.VectorCatch.CORE_RESET)
-        self._core.get_vector_catch()  # which is when pyOCD notes to leave it set
+        self.was_reset = False  # one before now is no surprise
         self._link.put_word(_DEMCR, _TRCENA | _CATCH_ALL)
         self._link.put_word(DFSR, _ALL_CAUSES)
 
@@ -94,17 +98,17 @@ class Control:
             self._request_halt(0)
 
     def reset(self) -> None:
-        """pyOCD ignores a reset that did not happen, so PRIMASK is set first and must be found clear."""
+        """Needs a halted core. pyOCD ignores a failed reset, so PRIMASK is set, and must be found clear."""
         for timeout_s in _RESET_TIMEOUTS_S:
-            self.take_over()
             if self._plain_reset:
                 self._put(_SPECIAL, 1)
             self._link.flush()
             with contextlib.suppress(TransferError):  # a chip may not answer while it is in reset
                 self._core.reset_and_halt()
-            if self._await_reset(time.monotonic() + timeout_s):
+            has_reset = self._await_reset(time.monotonic() + timeout_s)
+            self.take_over()
+            if has_reset:
                 self.was_locked_up = self.was_asleep = False
-                self.take_over()
                 return
         raise self._link.lose("the chip did not reset; try another `pyocd.reset_type`, such as hardware")
 

@@ -43,8 +43,7 @@ class PyocdDevice(DebugDevice):
         self._closed = False
         try:
             with self._link.in_use():
-                self._control.take_over()
-                self._link.flush()
+                self._control.start()
         except BaseException as error:
             drop_session(session)
             if isinstance(error, DeviceLost):

@@ -20,6 +20,7 @@ from hil.errors import ArgumentError, DeviceLost, HilError
 from hil.target.model import Target
 
 _CPUID = 0xE000ED00
+_DRW = 0x0C
 
 
 def _accesses(address: int, size: int) -> Iterator[tuple[int, int]]:
@@ -40,7 +41,7 @@ class Link:
         self._ram = [region for region in (target.memory.get("ram"), target.scratch.get("data")) if region]
         self._queued = False
         self._queued_ram: list[tuple[int, int]] = []
-        self._expected: list[tuple[Callable[[], int], Callable[[int], None]]] = []
+        self._expected: list[tuple[Callable[[], Any], Callable[[Any], None]]] = []
         self.lost: str | None = None
 
     def lose(self, why: str) -> DeviceLost:
@@ -80,8 +81,8 @@ class Link:
 
     def flush(self) -> None:
         expected, self._expected = self._expected, []
+        self._core.flush()  # first, or pyOCD would wait for each full packet before it sends the last
         values = [(receive, result()) for result, receive in expected]
-        self._core.flush()
         self._queued = False
         self._queued_ram.clear()
         for receive, value in values:
@@ -89,9 +90,7 @@ class Link:
 
     def read(self, address: int, size: int) -> bytes:
         if self.in_ram(address, size):
-            data = self._read(address, size)
-            self.flush()
-            return data
+            return self._read_ram(address, size)
         if self._queued:
             self.flush()
         with contextlib.suppress(TransferFaultError):  # a bad address fails twice; a glitch does not
@@ -113,11 +112,28 @@ class Link:
     def in_ram(self, address: int, size: int) -> bool:
         return any(region.contains(address, size) for region in self._ram)
 
+    def _read_ram(self, address: int, size: int) -> bytes:
+        """Whole words, in the same batch as all that is queued."""
+        port, start, end = self._memory, address & ~3, address + size + 3 & ~3
+        words: list[int] = []
+        if port._accelerated_memory_interface is not None:  # the probe has block commands of its own
+            words += port.read_memory_block32(start, (end - start) // 4) if size else ()
+        else:
+            step, data_register = (
+                port.auto_increment_page_size,
+                port.address.address + port._reg_offset + _DRW,
+            )
+            for page in range(start & -step, end if size else 0, step):
+                first, count = max(page, start), (min(page + step, end) - max(page, start)) // 4
+                self.expect_word(first, words.append)  # which leaves the address register at the next word
+                if count > 1:
+                    self._expected.append(
+                        (port.dp.read_ap_multiple(data_register, count - 1, False), words.extend)
+                    )
+        self.flush()
+        return struct.pack(f"<{len(words)}I", *words)[address - start :][:size]
+
     def _read(self, address: int, size: int) -> bytes:
-        if size > 4 and self.in_ram(address & ~3, size + 7):  # whole words need no second round trip
-            start = address & ~3
-            words = self._memory.read_memory_block32(start, (address + size + 3 - start) // 4)
-            return struct.pack(f"<{len(words)}I", *words)[address - start :][:size]
         parts = []
         for at, count in _accesses(address, size):
             if count <= 4:

@@ -109,7 +109,11 @@ def _create(target: Target) -> Any:
 
 def _check_cpu(target: Target, core_name: str) -> None:
     found = core_name.lower().replace("+", "plus")
-    if target.cpu and found.startswith("cortex-m") and found.removesuffix("plus") != target.cpu.removesuffix("plus"):
+    if (
+        target.cpu
+        and found.startswith("cortex-m")
+        and found.removesuffix("plus") != target.cpu.removesuffix("plus")
+    ):
         raise TargetError(
             f"{target.name}: the attached chip has a {core_name}, not a {target.cpu}; "
             "check which board is attached, or correct `cpu`"
