@@ -2,7 +2,7 @@
 
 The line table says nearly what gcov says. Where they differ by convention, this follows gcov: a function is
 entered on the line of its name, a label counts with the statement after it, and a closing brace is a line
-only where a `void` function can reach it.
+only in a function without `return`.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from hil.symbols.dwarf.units import Die
 from hil.symbols.program import Program
 
 _COMMENT = re.compile(r"//.*|/\*.*?\*/")
+_RETURN = re.compile(r"\breturn\s*;")
 _LABEL = re.compile(r"(case\b.+|\w+)\s*:\s*\{?")
 
 
@@ -71,15 +72,22 @@ def _as_gcov_counts(program: Program, span: LineSpan, source: Sequence[str]) -> 
     text = _code(source, span.line)
     if text == "{" and not span.function:
         return
-    if text == "}":
-        functions = program.functions_at(span.start)
-        if not functions or functions[0].inherited(At.TYPE) is not None:
-            return
+    if text == "}" and not _only_falls_through(program, span, source):
+        return
     yield span
     above = ((line, _code(source, line)) for line in range(span.line - 1, 0, -1))
     between = itertools.takewhile(lambda item: item[1] in ("", "{") or _LABEL.fullmatch(item[1]), above)
     if not span.function and (labels := [line for line, text in between if text not in ("", "{")]):
         yield span._replace(line=labels[-1])
+
+
+def _only_falls_through(program: Program, brace: LineSpan, source: Sequence[str]) -> bool:
+    """Whether the function is `void` and has no `return`, which would share the brace's code."""
+    functions = program.functions_at(brace.start)
+    if not functions or functions[0].inherited(At.TYPE) is not None:
+        return False
+    body = range(functions[0].inherited(At.DECL_LINE) or brace.line, brace.line)
+    return not any(_RETURN.search(_code(source, line)) for line in body)
 
 
 def _code(source: Sequence[str], line: int) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 from hil import ArgumentError
 from hil.checks.baseline import Baseline, Tolerance
+from tests.plugin.helpers import XDIST
 
 KERNEL = """
 int work(int n)
@@ -34,21 +35,19 @@ def figures(count=100, stack=100, code=100, unit="cycles"):
 
 
 @pytest.fixture
-def project(pytester):
-    pytester.makefile(".c", work=KERNEL % 20)
-    pytester.makepyfile(test_work=TESTS)
-    return pytester
+def project(project):
+    project.pytester.makefile(".c", work=KERNEL % 20)
+    project.pytester.makepyfile(test_work=TESTS)
+    return project
 
 
 def run(project, *options):
-    return project.runpytest_subprocess(
-        f"--target={M3}", "--hil-baseline=base line.json", *options, timeout=120
-    )
+    return project.run(f"--target={M3}", "--hil-baseline=base line.json", *options)
 
 
 def test_record_compare_regress_and_update(project):
     path = project.path / "base line.json"
-    run(project, "--hil-baseline-update", "--target=host", "-n2").assert_outcomes(passed=4)
+    run(project, "--hil-baseline-update", "--target=host", *XDIST, "-n2").assert_outcomes(passed=4)
     text = path.read_text()
     recorded = json.loads(text)
     assert text == json.dumps(recorded, indent=1, sort_keys=True) + "\n"
@@ -68,7 +67,7 @@ def test_record_compare_regress_and_update(project):
     assert (properties["hil.target"], properties["hil.work.instructions"]) == (M3, str(work["work"]["count"]))
     assert len(bytes.fromhex(properties["hil.image"])) >= 16
 
-    project.makefile(".c", work=KERNEL % 40)
+    project.pytester.makefile(".c", work=KERNEL % 40)
     result = run(project)
     result.assert_outcomes(failed=2)
     result.stdout.fnmatch_lines(
@@ -76,7 +75,7 @@ def test_record_compare_regress_and_update(project):
     )
     assert path.read_text() == text
 
-    project.makepyfile(test_work=TESTS + "    assert False")
+    project.pytester.makepyfile(test_work=TESTS + "    assert False")
     run(project, "--hil-baseline-update").assert_outcomes(passed=1, failed=1)
     updated = json.loads(path.read_text())["targets"]
     assert updated[M3].pop(WORK)["work"]["count"] > recorded["targets"][M3].pop(WORK)["work"]["count"]
@@ -104,7 +103,7 @@ def test_what_is_not_compared_is_named(project):
     ],
 )
 def test_mistakes_stop_the_run_before_it_starts(project, options, words):
-    result = project.runpytest_subprocess(*options, timeout=120)
+    result = project.run(*options)
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     assert words in result.stderr.str()
 

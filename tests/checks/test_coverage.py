@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.plugin.helpers import XDIST
+
 COVERED = Path(__file__).parents[2] / "fixtures" / "checks" / "covered.c"
 TESTS = """
 import pytest
@@ -40,14 +42,14 @@ def by_gcov(tmp_path_factory):
 
 
 @pytest.fixture
-def project(pytester):
-    (pytester.path / "sörce dir").mkdir()
-    shutil.copy(COVERED, pytester.path / "sörce dir")
-    return pytester
+def project(project):
+    (project.path / "sörce dir").mkdir()
+    shutil.copy(COVERED, project.path / "sörce dir")
+    return project
 
 
 def cover(project, *options, passed):
-    result = project.runpytest_subprocess("--hil-cov=out/cov.info", *options, timeout=120)
+    result = project.run("--hil-cov=out/cov.info", *options)
     result.assert_outcomes(passed=passed)
     files = {}
     for record in (project.path / "out" / "cov.info").read_text().splitlines():
@@ -62,10 +64,10 @@ def cover(project, *options, passed):
 
 
 @pytest.mark.parametrize(
-    "options", [["--target=host", "-n2"], ["--target=qemu-cortex-m3"], ["--target=qemu-cortex-m0"]]
+    "options", [["--target=host", *XDIST, "-n2"], ["--target=qemu-cortex-m3"], ["--target=qemu-cortex-m0"]]
 )
 def test_lines_agree_with_gcov_and_genhtml_accepts_them(project, by_gcov, options):
-    project.makepyfile(TESTS.format(image="sörce dir/covered.c", options="cflags=['-O0']"))
+    project.pytester.makepyfile(TESTS.format(image="sörce dir/covered.c", options="cflags=['-O0']"))
     result, files = cover(project, *options, passed=2)
     assert files == {"covered.c": by_gcov}
     ran, total = sum(by_gcov[0].values()), len(by_gcov[0])
@@ -77,7 +79,7 @@ def test_lines_agree_with_gcov_and_genhtml_accepts_them(project, by_gcov, option
 
 
 def test_an_unchanged_elf(project, by_gcov):
-    project.makefile(".c", start=FIRMWARE)
+    project.pytester.makefile(".c", start=FIRMWARE)
     flags = [
         "-mcpu=cortex-m3",
         "-O0",
@@ -88,15 +90,15 @@ def test_an_unchanged_elf(project, by_gcov):
     subprocess.run(
         ["arm-none-eabi-gcc", *flags, "start.c", "sörce dir/covered.c", "-o", "fw.elf"], check=True
     )
-    project.makepyfile(TESTS.format(image="fw.elf", options=""))
+    project.pytester.makepyfile(TESTS.format(image="fw.elf", options=""))
     assert cover(project, "--target=qemu-cortex-m3", passed=2)[1]["covered.c"] == by_gcov
 
 
 @pytest.mark.parametrize("target", ["host", "qemu-cortex-m3"])
 def test_faults_breakpoints_modules_and_other_images(project, target):
-    project.makefile(".c", module="int used(void) { return 1; }\nint unused(void) { return 2; }")
-    project.makefile(".c", other="int first(void) { return 1; }\nint second(void) { return 2; }")
-    project.makepyfile("""
+    project.pytester.makefile(".c", module="int used(void) { return 1; }\nint unused(void) { return 2; }")
+    project.pytester.makefile(".c", other="int first(void) { return 1; }\nint second(void) { return 2; }")
+    project.pytester.makepyfile("""
         import hil, pytest
 
         def test_all(device):
@@ -119,7 +121,7 @@ def test_faults_breakpoints_modules_and_other_images(project, target):
 
 
 def test_no_coverage_at_all_fails_the_run(project):
-    project.makepyfile(TESTS.format(image="sörce dir/covered.c", options=""))
+    project.pytester.makepyfile(TESTS.format(image="sörce dir/covered.c", options=""))
     result, _ = cover(project, "--target=virtual-nrf52840", passed=2)
     assert result.ret == pytest.ExitCode.TESTS_FAILED
     result.stdout.fnmatch_lines(

@@ -7,6 +7,8 @@ from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+from tests.plugin.helpers import XDIST
+
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "checks"
 
 
@@ -30,14 +32,14 @@ class Page(HTMLParser):
         self.text += f" {data}"
 
 
-def test_the_page_has_all_the_evidence_and_stands_alone(pytester):
-    shutil.copy(FIXTURES / "numerics.c", pytester.path)
-    shutil.copy(FIXTURES / "evidence_suite.py", pytester.path / "test_dsp.py")
-    options = ["--target=qemu-cortex-m3", "-n2", "--hil-report=out/page.html", "--hil-cov=cov.info"]
-    result = pytester.runpytest_subprocess(*options, timeout=180)
+def test_the_page_has_all_the_evidence_and_stands_alone(project):
+    shutil.copy(FIXTURES / "numerics.c", project.path)
+    shutil.copy(FIXTURES / "evidence_suite.py", project.path / "test_dsp.py")
+    options = ["--target=qemu-cortex-m3", *XDIST, "-n2", "--hil-report=out/page.html", "--hil-cov=cov.info"]
+    result = project.run(*options)
     result.assert_outcomes(passed=2, failed=6, skipped=1)
 
-    page = Page(pytester.path / "out" / "page.html")
+    page = Page(project.path / "out" / "page.html")
     assert not page.tags & {"script", "link", "b"}
     assert all(link[0] == "#" and link[1:] in page.ids for link in page.links)
     for words in (
