@@ -131,6 +131,21 @@ def test_an_unprivileged_core_hides_nothing(backend, fw):
     assert backend.read(SYST_RVR, 4) == word(77_777)
 
 
+def test_the_mpu_does_not_bind_the_debugger(backend, fw):
+    if not backend.target.architecture.startswith("armv7"):
+        pytest.skip("these regions are Armv7-M's")
+    guarded, peripheral = 0x20003000, 0x40004000
+    for number, base in enumerate((0, guarded, peripheral)):
+        backend.write(0xE000ED9C, word(base | 0x10 | number) + word(9))  # 32 bytes, no access
+    backend.write(0xE000ED94, word(5))
+    backend.write(guarded, b"guarded")
+    backend.write(peripheral + 8, word(0))
+    assert backend.read(guarded, 7) == b"guarded"
+    assert backend.read(0, 64) == fw.binary[:64]
+    assert backend.read(0xE000ED94, 4) == word(5)
+    assert run(backend, fw, fw.store, guarded, 0).reason is Reason.FAULT
+
+
 def test_float_registers(backend, fw):
     if backend.target.cpu in ("cortex-m0", "cortex-m3"):
         with pytest.raises(Unsupported, match="s0"):

@@ -109,18 +109,6 @@ def test_a_store_that_faults_is_undone():
         assert call(backend, fw, fw.add, 1, 2) == 3
 
 
-def test_the_mpu_does_not_bind_the_debugger(qemu):
-    fw = boot(qemu)
-    for base, attributes in ((0x10, 9), (SCRATCH | 0x11, 9)):  # no access to 32 bytes at 0 and at SCRATCH
-        qemu.write(0xE000ED9C, word(base) + word(attributes))
-    qemu.write(0xE000ED94, word(5))
-    qemu.write(SCRATCH, b"guarded")
-    assert qemu.read(SCRATCH, 7) == b"guarded"
-    assert qemu.read(0, 64) == fw.binary[:64]
-    assert qemu.read_registers(["control"]) == {"control": 0}
-    assert run(qemu, fw, fw.store, SCRATCH, 0).reason is Reason.FAULT
-
-
 def test_code_that_a_stray_store_changed_is_restored(qemu):
     fw = boot(qemu)
     call(qemu, fw, fw.store, 4, 0xDEADBEEF)

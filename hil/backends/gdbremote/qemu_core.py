@@ -23,6 +23,7 @@ from hil.target.model import Region, Target
 
 _PAGE = 1024
 _FAULT_STATUS = (0xE000ED28, 0xE000ED2C)  # CFSR and HFSR; writing a 1 clears a bit
+_SYSTEM, _MPU_CTRL = 0xE0000000, 0xE000ED94
 _FORCED = 1 << 30
 _EXCEPTION_FRAME = 108  # with FP state and padding
 _NPRIV = 1
@@ -78,7 +79,7 @@ class QemuCore(Core):
     def write(self, address: int, data: bytes) -> None:
         kind = self.kind_of(address, len(data))
         if kind is Kind.DEVICE:
-            with self._privileged():
+            with self._privileged() if address >= _SYSTEM else self._unprotected():  # no MPU covers that
                 self._write_device(address, data)
             return
         if kind is Kind.RAM:
@@ -173,6 +174,19 @@ class QemuCore(Core):
         finally:
             self.set("control", self.get("control") | _NPRIV)
 
+    @contextlib.contextmanager
+    def _unprotected(self) -> Iterator[None]:
+        """Privileged, and with the MPU off."""
+        with self._privileged():
+            control = int.from_bytes(self.client.read(_MPU_CTRL, 4) or b"", "little")
+            if control:
+                self.run_instruction(_STORES[4], r0=0, r1=_MPU_CTRL)
+            try:
+                yield
+            finally:
+                if control:
+                    self.run_instruction(_STORES[4], r0=control, r1=_MPU_CTRL)
+
     def _gain_privilege(self) -> None:
         if not self.has_room_for_exception():
             raise Unsupported(f"QEMU cannot do this for an unprivileged core whose sp is {self.get('sp'):#x}")
@@ -234,21 +248,16 @@ class QemuCore(Core):
 
     def _read_protected(self, address: int, size: int, kind: Kind) -> bytes:
         """The stub obeys the MPU and the core's privilege, as no debug port does."""
-        with self._privileged():
+        with self._unprotected():
             data = self.client.read(address, size)
         if data is None:
-            raise self._denial("read", address, kind)
+            raise _denial("read", address)
         return data
 
     def _write_protected(self, address: int, data: bytes) -> None:
-        with self._privileged():
+        with self._unprotected():
             if not self.client.write(address, data):
-                raise self._denial("write", address, Kind.RAM)
-
-    def _denial(self, verb: str, address: int, kind: Kind) -> ArgumentError | Unsupported:
-        if kind is Kind.DEVICE:
-            return ArgumentError(f"cannot {verb} {address:#010x}: the access faults")
-        return Unsupported(f"QEMU's gdb stub cannot {verb} {address:#010x}, in a page that the MPU protects")
+                raise _denial("write", address)
 
     def _write_device(self, address: int, data: bytes) -> None:
         # Should a store fault, the core needs a stack to take the fault on, and then its status put back.
@@ -266,7 +275,7 @@ class QemuCore(Core):
                         fresh = self.read_word(register) & ~int.from_bytes(before, "little")
                         self.run_instruction(_STORES[4], r0=fresh, r1=register)
                 self.client.write(stack - _EXCEPTION_FRAME, frame or b"")
-                raise self._denial("write", at, Kind.DEVICE)
+                raise _denial("write", at)
             offset += width
 
     def _is_privileged(self) -> bool:
@@ -306,3 +315,7 @@ class QemuCore(Core):
             kind = Kind.RAM if is_ram else Kind.ROM if word in ("rom", "romd") else Kind.DEVICE
             found.append((Region(name, int(first, 16), int(last, 16) - int(first, 16) + 1), kind))
         return found
+
+
+def _denial(verb: str, address: int) -> ArgumentError:
+    return ArgumentError(f"cannot {verb} {address:#010x}: the access faults; check the address and the width")
