@@ -81,7 +81,7 @@ def eightbytes(ctype: CType) -> list[tuple[int, bool]] | None:
         for start in range(member.offset & ~7, member.offset + member_span(member), 8):
             is_sse[start] = is_sse.get(start, True) and isinstance(member.type, FloatType)
     all_integer = all(is_sse.get(start) is False for start in range(0, ctype.size, 8))
-    if not all_integer and any(map(_has_unnamed_bits, parts(ctype))):
+    if not all_integer and any(map(_has_unexplained_gap, parts(ctype))):
         raise refuse(ctype, "compilers disagree about its unnamed bit-fields")
     return sorted(is_sse.items())
 
@@ -90,8 +90,15 @@ def _is_misaligned(member: Member) -> bool:
     return member.bit_size is None and member.offset % member.type.size != 0
 
 
-def _has_unnamed_bits(ctype: CType) -> bool:
-    """DWARF leaves out unnamed bit-fields, but they show as a gap that alignment does not explain."""
+def may_hide_alignment(ctype: CType) -> bool:
+    """GCC for 32-bit Arm omits `aligned(8)` from the DWARF of an 8-byte struct. Does padding hint at one?"""
+    _, *inner = parts(ctype)
+    has_candidate = any(isinstance(part, StructType) and part.size == 8 for part in inner)
+    return has_candidate and ctype.size % 8 == 0 and any(map(_has_unexplained_gap, parts(ctype)))
+
+
+def _has_unexplained_gap(ctype: CType) -> bool:
+    """Is there more padding than the known alignments need? Unnamed bit-fields show only in this way."""
     if not isinstance(ctype, StructType) or not ctype.members:
         return False
     end = 0

@@ -10,7 +10,14 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cache
 
-from hil.abi.classify import check_passable, eightbytes, homogeneous_floats, is_composite, refuse
+from hil.abi.classify import (
+    check_passable,
+    eightbytes,
+    homogeneous_floats,
+    is_composite,
+    may_hide_alignment,
+    refuse,
+)
 from hil.abi.layout import align_up, natural_alignment
 from hil.abi.plan import CallPlan, Piece, Slot
 from hil.abi.scalars import promote
@@ -155,6 +162,8 @@ class _Aapcs32(Convention):
 
     def _place(self, ctype: CType, size: int, frame: _Frame) -> list[Piece]:
         alignment = 8 if natural_alignment(ctype) >= 8 else 4
+        if alignment == 4 and (frame.next_core % 2 or frame.stack_bytes % 8) and may_hide_alignment(ctype):
+            raise refuse(ctype, "its padding suggests an alignment that the debug information leaves out")
         if floats := self._floats(ctype, frame):
             step = 2 if floats[0] == 8 else 1
             for first in range(0, 17 - step * floats[1], step):  # from s0 each time: singles fill gaps

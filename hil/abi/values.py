@@ -212,9 +212,9 @@ def _unpack_array(ctype: ArrayType, data: bytes, make_pointer: MakePointer) -> N
 
 
 def _needs_objects(ctype: CType) -> bool:
-    """Would a dtype lose something: a pointer's type, or the values of bit-fields?"""
+    """Would a dtype lose something: a pointer's type, the values of bit-fields, or that it is a union?"""
     if isinstance(ctype, StructType):
-        return any(member.bit_size is not None for member in ctype.members)
+        return ctype.is_union or any(member.bit_size is not None for member in ctype.members)
     return isinstance(ctype, PointerType)
 
 

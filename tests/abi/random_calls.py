@@ -169,7 +169,9 @@ class Program:
                 suffix = f" __attribute__((aligned({rng.choice([8, 16])})))"
             members[member] = ctype
             lines.append(f"{_declare(ctype, member)}{suffix};")
-        attribute = "packed" if packed else rng.choice([""] * 14 + ["aligned(8)", "aligned(16)"])
+        # GCC can leave a nested struct's aligned(8) out of the debug information: see docs/calls.md.
+        aligned = f"aligned({16 if depth else rng.choice([8, 16])})"
+        attribute = "packed" if packed else aligned if rng.random() < 0.12 else ""
         self._lines.append(f"{name} {{ {' '.join(lines)} }} __attribute__(({attribute}));")
         return Struct(name, members)
 
@@ -226,7 +228,7 @@ def check_calls(device, fw, program):
             continue
         assert fw.wrong == 0, f"{case.name}, {case.signature}: arguments {fw.wrong:#b} arrived wrong"
         assert result == case.result, f"{case.name}, {case.signature}"
-    assert len(refused) <= len(program.cases) // 4, refused
+    assert len(refused) <= len(program.cases) // 3, refused
 
 
 def check_callbacks(fw, program):

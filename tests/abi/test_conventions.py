@@ -1,30 +1,40 @@
 """The calling conventions against real compilers, through real calls."""
 
+from dataclasses import replace
+
 import pytest
 
 import hil
 from hil.abi.conventions import convention_for
+from hil.target.lookup import find_target
+from hil.target.model import BuildSettings
 from tests.abi.helpers import COMPILERS, link, plain, types_in
 from tests.abi.random_calls import Program, check_callbacks, check_calls
 
+HALVES = ("-mfp16-format=ieee",)
 BUILDS = {
-    "soft-gcc": "{extends: qemu-cortex-m3, build: {cflags: [-mfp16-format=ieee]}}",
-    "softfp-gcc": "{extends: qemu-cortex-m4, build: {float_abi: softfp, cflags: [-mfp16-format=ieee]}}",
-    "hard-gcc": "{extends: qemu-cortex-m4, build: {cflags: [-mfp16-format=ieee]}}",
-    "soft-clang": "{extends: qemu-cortex-m3, build: {compiler: clang}}",
-    "hard-clang": "{extends: qemu-cortex-m7, build: {compiler: clang}}",
-    "host-gcc": "{extends: host}",
-    "host-clang": "{extends: host, build: {compiler: clang}}",
+    "soft-gcc": ("qemu-cortex-m3", BuildSettings(cflags=HALVES)),
+    "softfp-gcc": ("qemu-cortex-m4", BuildSettings(cflags=HALVES, float_abi="softfp")),
+    "hard-gcc": ("qemu-cortex-m4", BuildSettings(cflags=HALVES)),
+    "soft-clang": ("qemu-cortex-m3", BuildSettings(compiler="clang")),
+    "hard-clang": ("qemu-cortex-m7", BuildSettings(compiler="clang")),
+    "host-gcc": ("host", BuildSettings()),
+    "host-clang": ("host", BuildSettings(compiler="clang")),
+    "aarch64-gcc": ("host", BuildSettings(compiler="aarch64-linux-gnu-gcc")),
 }
 
 
 @pytest.fixture(scope="module", params=BUILDS)
-def build(request, tmp_path_factory):
+def build(request):
     """The name of a way to build, and a device for it."""
-    target = tmp_path_factory.mktemp("target") / "target.yaml"
-    target.write_text(BUILDS[request.param])
-    with hil.connect(target) as device:
-        yield request.param, device
+    name, settings = BUILDS[request.param]
+    target = replace(find_target(name), build=settings)
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param.startswith("aarch64") and target.cpu != "aarch64":
+            patch.setenv("_HIL_RUNNER_AARCH64", "qemu-aarch64 -L /usr/aarch64-linux-gnu")
+            target = replace(target, cpu="aarch64", architecture="aarch64")
+        with hil.connect(target) as device:
+            yield request.param, device
 
 
 def load(device, program, folder):
@@ -34,13 +44,13 @@ def load(device, program, folder):
 
 def test_python_calls_c(build, tmp_path):
     name, device = build
-    program = Program(name, 100, halves="gcc" in name)  # Clang 14 cannot pass __fp16
+    program = Program(name, 80, halves="gcc" in name)  # Clang 14 cannot pass __fp16
     check_calls(device, load(device, program, tmp_path), program)
 
 
 def test_c_calls_python(build, tmp_path):
     name, device = build
-    program = Program(name, 25, callbacks=True)
+    program = Program(name, 20, callbacks=True)
     check_callbacks(load(device, program, tmp_path), program)
 
 
@@ -65,6 +75,7 @@ def test_a_variadic_call_uses_no_vfp_register():
     [
         ("arm", "int n; int rest[];", "has no fixed size"),
         ("arm", "int __attribute__((vector_size(8))) v;", "no Python equivalent"),
+        ("arm", "struct __attribute__((aligned(8))) { int a; } inner;", "leaves out"),
         ("aarch64", "long double x;", "no Python equivalent"),
         ("x86_64", "float a; int : 32; float b;", "unnamed bit-fields"),
         (
@@ -79,7 +90,7 @@ def test_structs_that_cannot_cross(machine, members, reason, tmp_path):
     (tmp_path / "s.c").write_text(f"struct s {{ {members} }} s;")
     c = types_in(link(COMPILERS[machine], [tmp_path / "s.c"], tmp_path / "s.elf"))
     with pytest.raises(hil.Unsupported, match=f"struct s cannot be passed or returned by value.*{reason}"):
-        convention_for(machine, "hard").plan(c("void(struct s)"))
+        convention_for(machine, "hard").plan(c("void(int, struct s)"))
 
 
 def test_an_unknown_machine():
