@@ -47,7 +47,10 @@ def build_image(target: Target, files: Sequence[Path], options: Options, placeme
             flags = _script_flags(job, scripts.image_script(target, placement))
         else:
             glue = ["start_linux.S", "stdio_linux.c", "traps.S"]
-            flags = [*fixed_address_flags(job, placement.code), "-Wl,--entry=hil_start"]
+            flags = [
+                *fixed_address_flags(job, placement.code, scripts.host_script({})),
+                "-Wl,--entry=hil_start",
+            ]
         after = _compile_glue(job, target, sources, placement, glue)
         after += chip_objects(job, target, sources, placement)
         return linking.build(job, sources, linking.Frame(flags, after=after, check=_fit(sources, placement)))
@@ -78,21 +81,31 @@ def build_module(
 
     def make(job: Job) -> Path:
         known = {name: symbol for name, symbol in _exports(against).items() if name not in pull}
+        driver = sources.toolchain.driver
+
+        def link(flags: list[str | Path], glue: list[str], before: Sequence[Path] = ()) -> Path:
+            after = _compile_glue(job, target, sources, placement, glue)
+            frame = linking.Frame(flags, before, after, pull, _fit(sources, placement))
+            return linking.build(job, sources, frame)
+
         if target.is_cortex_m:
-            glue = ["constructors.c", "libc.c", "traps.S"]
             has_heap = not known.keys() & {"_sbrk", "sbrk", "malloc", "_malloc_r"} or _lacks_heap(against)
             if has_heap:
                 known.pop("_sbrk", None)
             flags = _script_flags(job, scripts.module_script(target, placement, has_heap))
-            before = [assemble(job, sources.toolchain.driver, sources.abi_flags, "imports", _imports(known))]
+            imports = assemble(job, driver, sources.abi_flags, "imports", _imports(known))
+            elf = link(flags, ["constructors.c", "libc.c", "traps.S"], [imports])
         else:
             glue = ["module_linux.c"] if "abort" in known else ["module_linux.c", "traps.S"]
-            flags = fixed_address_flags(job, placement.code, {name: s.address for name, s in known.items()})
-            before = []
-        after = _compile_glue(job, target, sources, placement, glue)
-        elf = linking.build(job, sources, linking.Frame(flags, before, after, pull, _fit(sources, placement)))
+            addresses = {name: symbol.address for name, symbol in known.items()}
+            elf = link(fixed_address_flags(job, placement.code, scripts.host_script(addresses)), glue)
+            # As in one link, the module's weak definitions give way to the image's.
+            if weak := {s.name for s in list_symbols(driver, elf) if s.letter in "WVu"} & known.keys():
+                elf = link(
+                    fixed_address_flags(job, placement.code, scripts.host_script(addresses, weak)), glue
+                )
         # What is left is the module's own, so nobody takes an import for a definition without a type.
-        linked = list_symbols(sources.toolchain.driver, elf)
+        linked = list_symbols(driver, elf)
         imported = [s.name for s in linked if s.name in known and s.value | 1 == known[s.name].address | 1]
         linking.rename_symbols(job, sources, elf, {}, imported)
         return elf

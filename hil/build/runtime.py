@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from hil.build import scripts
@@ -35,10 +35,10 @@ def produce_linked(name: str, recipe: object, make: Callable[[Job], Path]) -> Pa
     return produce(name, (recipe, str(RUNTIME)), make_and_note).path
 
 
-def fixed_address_flags(job: Job, code: Region, imports: Mapping[str, int] | None = None) -> list[str | Path]:
+def fixed_address_flags(job: Job, code: Region, script: str) -> list[str | Path]:
     """For a shared object on the host that is bound to its own symbols first, and leaves none undefined."""
     linker = f"-Wl,-Ttext-segment={code.origin:#x},-Bsymbolic,--no-undefined,-z,now,-z,noexecstack"
-    return ["-shared", linker, "-T", job.write("script.ld", scripts.host_script(imports or {}))]
+    return ["-shared", linker, "-T", job.write("script.ld", script)]
 
 
 def runtime_sources() -> list[Path]:
@@ -69,7 +69,7 @@ def _link_bare(target: Target, sources: list[Path], code: Region, data: Region) 
             layout: list[str | Path] = ["-Wl,-n,--defsym=__aeabi_unwind_cpp_pr0=0"]
             layout += ["-T", job.write("script.ld", scripts.runtime_script(code, data))]
         else:
-            layout = fixed_address_flags(job, code)
+            layout = fixed_address_flags(job, code, scripts.host_script({}))
         run(
             [driver.path, *flags, "-nostdlib", *layout, *objects, "-lgcc", "-o", output],
             "linking the runtime",

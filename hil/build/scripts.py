@@ -9,7 +9,7 @@ that holds code are slow, so code where breakpoints stay has a page of its own, 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from hil.build.placement import Placement
 from hil.errors import BuildError
@@ -124,16 +124,17 @@ SECTIONS {{
 """
 
 
-def host_script(imports: Mapping[str, int]) -> str:
+def host_script(imports: Mapping[str, int], overriding: Collection[str] = ()) -> str:
     """An addition to the linker's own script for a shared object.
 
     Imports are relative to a section, since position-independent code cannot refer to an absolute symbol.
+    Only those in `overriding` replace a definition of the object's own.
     """
-    provided = "".join(
-        f'    PROVIDE("{name}" = ADDR(.text) + ({address:#x} - ABSOLUTE(ADDR(.text))));\n'
-        for name, address in imports.items()
-    )
-    return f"SECTIONS {{\n    hil_code_end = .;\n    hil_data_end = .;\n{provided}}} INSERT AFTER .bss;\n"
+    lines = ["hil_code_end = .;", "hil_data_end = .;"]
+    for name, address in imports.items():
+        assignment = f'"{name}" = ADDR(.text) + ({address:#x} - ABSOLUTE(ADDR(.text)))'
+        lines.append(f"{assignment};" if name in overriding else f"PROVIDE({assignment});")
+    return "\n".join(["SECTIONS {", *lines, "} INSERT AFTER .bss;\n"])
 
 
 def check_fit(what: str, ends: Mapping[str, int], code: Region, data: Region | None, advice: str) -> None:

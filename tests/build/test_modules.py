@@ -30,7 +30,8 @@ IMAGE = {
 MODULE = r"""
 #include <stdio.h>
 #include <stdlib.h>
-extern int counter, secret;
+extern int secret;
+__attribute__((weak)) int counter = 1000;
 int bump(int), is_bump(int (*)(int));
 float half(float);
 int *pointer = &counter, (*function)(int) = bump, zeroed, constructed;
