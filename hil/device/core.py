@@ -195,7 +195,7 @@ class Core:
         if debug is None:
             top -= _RED_ZONE  # main's frames, to which nothing returns
         else:
-            level.undo.callback(debug.restore_context, debug.save_context())
+            context = debug.save_context()
             sp = debug.read_registers(["sp"])["sp"]
             if workspace.stack.contains(sp - 1):
                 top = sp - _RED_ZONE
@@ -205,6 +205,8 @@ class Core:
                 level.privileged = gain_privilege(debug, level.undo)
                 if workspace.code_in_ram and level.privileged:
                     allow_execution(debug, workspace.code, level.undo)
+            # Undone first: pc must have left the runtime before its RAM is non-executable again.
+            level.undo.callback(debug.restore_context, context)
         self._write_mailbox(wire.MAILBOX_STACK_TOP, top & -wire.ALIGN, limit)
         self.levels.append(level)
         self.pristine = False

@@ -8,6 +8,7 @@ from hil.backends.base import DebugDevice
 from hil.errors import Unsupported
 from hil.target.model import Region
 
+_SHPR3 = 0xE000ED20
 _MPU_TYPE, _MPU_CTRL, _MPU_RNR, _MPU_RBAR, _MPU_RASR = range(
     0xE000ED90, 0xE000EDA4, 4
 )  # RASR is RLAR on Armv8-M
@@ -31,7 +32,20 @@ def gain_privilege(debug: DebugDevice, undo: contextlib.ExitStack) -> bool:
     except Unsupported:
         return False
     undo.callback(debug.write_registers, {"control": registers["control"]})
+    with contextlib.suppress(Unsupported):  # the connection has no BASEPRI
+        _hold_off_task_switches(debug, undo)
     return True
+
+
+def _hold_off_task_switches(debug: DebugDevice, undo: contextlib.ExitStack) -> None:
+    """A scheduler would take the privilege away as it switches back. More urgent interrupts still run."""
+    if debug.target.architecture in ("armv6-m", "armv8-m.base"):
+        return
+    before = debug.read_registers(["basepri"])
+    pendsv = read_word(debug, _SHPR3) >> 16 & 0xFF
+    if 0 < pendsv < (before["basepri"] or 0x100):
+        debug.write_registers({"basepri": pendsv})
+        undo.callback(debug.write_registers, before)
 
 
 def allow_execution(debug: DebugDevice, code: Region, undo: contextlib.ExitStack) -> None:
