@@ -1,0 +1,140 @@
+"""Boot loaders, HEX and BIN files, attaching, scratch memory, and files that do not suit."""
+
+import subprocess
+import zlib
+
+import pytest
+
+import hil
+from tests.boards.helpers import running_board
+from tests.firmware.helpers import M3, M33, NRF, Variant, ask
+
+both = pytest.mark.parametrize("variant", [M3, NRF], ids=lambda variant: variant.board)
+on_qemu = pytest.mark.parametrize("variant", [M3], ids=["mps2-an385"])
+
+
+def works(fw):
+    return fw.crc32(b"abc", 3) == zlib.crc32(b"abc") and fw.delay_ms(1) >= 1
+
+
+@both
+@pytest.mark.parametrize(
+    "files", [("boot.elf", "slot.elf"), ("boot.hex", "slot.bin", "slot.elf")], ids="+".join
+)
+def test_an_application_boots_through_its_boot_loader(dev, folder, files):
+    fw = dev.load(*(folder / name for name in files), ready="app_ready")
+    assert fw.from_boot_loader
+    assert works(fw)
+    dev.console.expect("boot: starting the application\nthermostat ready\n")
+    with pytest.raises(hil.DeviceFault, match="IACCVIOL"):  # through the application's vector table
+        ask(dev, "mpu")
+
+
+@both
+def test_an_application_alone_keeps_a_boards_boot_loader_and_needs_none_on_qemu(dev, folder, variant):
+    dev.load(folder / "boot.elf", folder / "slot.elf", ready="app_ready")
+    fw = dev.load(folder / "slot.elf", ready="app_ready")
+    assert fw.from_boot_loader == (variant is NRF)
+    assert works(fw)
+
+
+@on_qemu
+@pytest.mark.parametrize("raw", ["app.hex", "app.bin"])
+def test_a_raw_file_takes_its_symbols_from_the_elf_of_the_same_build(dev, folder, built, raw):
+    assert works(dev.load(folder / raw, folder / "app.elf", ready="app_ready"))
+    with pytest.raises(hil.BuildError, match="same build"):
+        dev.load(built(NRF) / raw, folder / "app.elf")
+
+
+@both
+def test_attaching_keeps_the_running_firmwares_state(dev, fw, folder):
+    fw.presses = 41
+    dev.run_until("sensor_read")
+    attached = dev.attach(folder / "app.elf")
+    assert attached.presses == 41
+    assert works(attached)
+    assert ask(dev, "status")["presses"] == 41
+    with pytest.raises(hil.BuildError, match="does not hold boot.elf"):
+        dev.attach(folder / "boot.elf")
+
+
+def test_a_later_connection_attaches_to_a_running_board_without_flashing(built, tmp_path):
+    elf, target = built(NRF) / "app.elf", tmp_path / "t.yaml"
+    with running_board() as board:
+        target.write_text(
+            "extends: virtual-nrf52840\n"
+            f'pyocd: {{probe: "{board.probe_id}"}}\nserial: {{port: "hilvirtual://{board.name}"}}\n'
+        )
+        with hil.connect(target) as device:
+            fw = device.load(elf, ready="app_ready")
+            fw.presses = 41
+            assert works(fw)
+        erased = board.status()["erased_sectors"]
+        with hil.connect(target) as device:
+            fw = device.attach(elf)
+            assert fw.crc32(b"abc", 3) == zlib.crc32(b"abc")  # wherever it was halted
+            assert ask(device, "status") == {"temperature": 0, "presses": 41, "errors": 0, "booted": 0}
+        assert board.status()["erased_sectors"] == erased
+
+
+@on_qemu
+def test_files_that_do_not_suit_say_why(dev, folder, built, connections, tmp_path):
+    subprocess.run(["arm-none-eabi-strip", folder / "app.elf", "-o", tmp_path / "bare.elf"], check=True)
+    (tmp_path / "cut.elf").write_bytes((folder / "app.elf").read_bytes()[:5000])
+    for device, file, message in [
+        (dev, built(M33) / "app.elf", r"another CPU \(armv8-m.main"),
+        (connections(M33.board), folder / "app.elf", "another memory map"),
+        (dev, tmp_path / "bare.elf", "stripped"),
+        (dev, tmp_path / "cut.elf", "truncated"),
+    ]:
+        with pytest.raises(hil.BuildError, match=message):
+            device.load(file)
+    assert works(dev.load(folder / "app.elf", ready="app_ready"))
+
+
+@on_qemu
+def test_a_ready_point_that_is_missing_or_never_reached_is_named(dev, folder):
+    with pytest.raises(hil.SymbolError, match="app_ready"):
+        dev.load(folder / "app.elf", ready="app_redy")
+    dev.timeout_s = 0.3
+    with pytest.raises(hil.DeviceTimeout, match=r"(?s)Button_IRQHandler.*\.c:\d+"):
+        dev.load(folder / "app.elf", ready="Button_IRQHandler")
+
+
+def test_firmware_that_fills_a_boards_ram_is_asked_for_scratch(built, connections):
+    device = connections(NRF.board)
+    fw = device.load(built(Variant(NRF.board, ram_size="256K")) / "app.elf", ready="app_ready")
+    assert ask(device, "status")["errors"] == 0  # driving it takes no memory
+    with pytest.raises(hil.TargetError, match="no part of ram .* is known to be free.*scratch"):
+        fw.crc32(b"abc", 3)
+
+
+def test_with_the_runtime_in_scratch_flash_a_boards_mpu_binds_calls_too(built, tmp_path):
+    (tmp_path / "t.yaml").write_text(
+        "extends: virtual-nrf52840\nscratch: {code: {origin: 0xF0000, size: 64K}}\n"
+    )
+    with hil.connect(tmp_path / "t.yaml") as device:
+        fw = device.load(built(NRF) / "app.elf", ready="app_ready")
+        assert works(fw)
+        with pytest.raises(hil.DeviceFault, match="IACCVIOL"):
+            fw.mpu_test()
+
+
+def test_scratch_regions_are_used_and_checked(built, tmp_path):
+    def target(data):
+        (tmp_path / "t.yaml").write_text(
+            "extends: qemu-cortex-m3\n"
+            f"scratch: {{code: {{origin: 0x20030000, size: 64K}}, data: {{origin: {data:#x}, size: 32K}}}}\n"
+        )
+        return hil.connect(tmp_path / "t.yaml")
+
+    with target(0x20020000) as device:  # the firmware's MPU forbids executing from there
+        fw = device.load(built(M3) / "app.elf", ready="app_ready")
+        before = ask(device, "core")
+        device.run_until("sensor_read")
+        assert works(fw)
+        assert 0x20020000 <= device.alloc(8, "u1").address < 0x20028000
+        assert ask(device, "core") == before
+    for data in (0x20000000, 0x2000F000):  # its variables, and its stack
+        with target(data) as device, pytest.raises(hil.BuildError, match="scratch region .* overlaps"):
+            device.load(built(M3) / "app.elf").crc32(b"", 0)
