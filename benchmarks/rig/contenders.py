@@ -33,7 +33,7 @@ def contender(name: str) -> Iterator[Callable[[str, float], float]]:
         settings = {"BENCH_CONTENDER": name, "BENCH_FD": str(theirs.fileno()), "BENCH_KERNELS": str(KERNELS)}
         if name != "hil":
             subprocess.run([*BUILD, "-o", folder / "firmware.elf"], check=True)
-            port = stack.enter_context(_gdb_server(folder / "firmware.elf"))
+            port = stack.enter_context(gdb_server(folder / "firmware.elf"))
             settings |= {"BENCH_ELF": "firmware.elf", "BENCH_PORT": str(port)}
         log = stack.enter_context(open(folder / "log", "w"))
         child = Child(
@@ -60,7 +60,7 @@ def contender(name: str) -> Iterator[Callable[[str, float], float]]:
 
 
 @contextlib.contextmanager
-def _gdb_server(elf: Path) -> Iterator[int]:
+def gdb_server(elf: Path) -> Iterator[int]:
     """The peers get QEMU at its fastest: no instruction counting, and TCP_NODELAY."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, fd = listener.getsockname()[1], listener.fileno()
