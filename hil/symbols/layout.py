@@ -88,6 +88,9 @@ def infer_alignment(fields: list[Field], size: int) -> int:
         ):
             align = max(align, needed)
         end = max(end, field.start + field.size)
+    if any(field.start // 8 % min(align, field.align) for field in fields if not field.is_bit_field):
+        # No one packing explains this, so only some members are packed, and the others keep their alignment.
+        return max(align, *(f.align for f in fields if _lies_naturally(f) and size % f.align == 0), 1)
     return align
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from hil.errors import SymbolError
 from hil.symbols.dwarf.constants import At, Tag
+from hil.symbols.dwarf.expression import OP_FBREG
 from hil.symbols.dwarf.lines import Row
 from hil.symbols.dwarf.ranges import ranges_of
 from hil.symbols.dwarf.scan import FUNCTION
@@ -17,7 +18,7 @@ from hil.symbols.functions import Functions
 from hil.symbols.program import Program
 from hil.symbols.query import Query, listing, short_path, suggestion
 
-_OPTIMISING = re.compile(r" -O([1-9sgz]|fast)?( |$)")
+_LEVEL = re.compile(r" -O(\w*)")
 
 
 class Places:
@@ -108,7 +109,7 @@ class Places:
         if marked := next((row for row in rows if row.ends_prologue), None):
             return marked.address
         # Optimised code has location lists from its first instruction, and no line that every path passes once.
-        if _OPTIMISING.search(function.unit.producer) or _tracks_variables(function, rows):
+        if _is_optimised(function, rows):
             return entry
         return next((row.address for row in rows if row.address > entry and row.is_statement), entry)
 
@@ -200,9 +201,16 @@ class Places:
         return statements
 
 
-def _tracks_variables(function: Die, rows: list[Row]) -> bool:
-    has_lists = any(isinstance(die.get(At.LOCATION), int) for die in function.children(Tag.PARAMETER))
-    return has_lists or (len(rows) > 1 and rows[0].address == rows[1].address)
+def _is_optimised(function: Die, rows: list[Row]) -> bool:
+    """The function's own DWARF counts before the unit's flags, which an attribute or a pragma can override."""
+    locations = [die.get(At.LOCATION) for die in function.children(Tag.PARAMETER)]
+    if any(isinstance(location, int) for location in locations) or (
+        len(rows) > 1 and rows[0].address == rows[1].address
+    ):
+        return True
+    if locations and all(isinstance(location, bytes) and location[:1] == OP_FBREG for location in locations):
+        return False
+    return _LEVEL.findall(function.unit.producer)[-1:] not in ([], ["0"])
 
 
 def _inlined_entry(copy: Die) -> int | None:

@@ -9,7 +9,14 @@ from dataclasses import dataclass
 from hil.errors import HilError
 from hil.symbols.cursor import DAMAGE, sign_extend
 from hil.symbols.dwarf.constants import At, Tag
-from hil.symbols.dwarf.expression import Piece, Unavailable, evaluate, static_address
+from hil.symbols.dwarf.expression import (
+    OP_CALL_FRAME_CFA,
+    OP_FBREG,
+    Piece,
+    Unavailable,
+    evaluate,
+    static_address,
+)
 from hil.symbols.dwarf.ranges import expression_at
 from hil.symbols.dwarf.units import Die
 from hil.symbols.guard import reading
@@ -20,8 +27,6 @@ from hil.symbols.types import ArrayType, CType
 from hil.symbols.unwind import Activation, Frame
 
 MOST_BYTES = 16 << 20  # of one local; a larger one is given by its address alone
-
-_OP_FBREG, _OP_CALL_FRAME_CFA = b"\x91", b"\x9c"
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,12 @@ def frame_locals(frame: Frame, read: Read, read_register: Callable[[str], int]) 
         state = _LocalsState(activation, read, read_register)
         for scope in frame._scopes:  # outermost first, so that an inner name hides an outer one
             for die in _variables(scope):
-                if die.name and die.type and At.DECLARATION not in die:
+                if (
+                    die.name
+                    and die.type
+                    and At.DECLARATION not in die
+                    and not die.name.startswith("__vla_expr")
+                ):
                     found[die.name] = state.local(die)
     return found
 
@@ -71,7 +81,7 @@ class _LocalsState(FrameState):
 
     def frame_base(self) -> int:
         expression = expression_at(self._function, At.FRAME_BASE, self._pc)
-        if not expression or expression.startswith(_OP_FBREG):
+        if not expression or expression.startswith(OP_FBREG):
             raise Unavailable
         return self._number(evaluate(expression, self, self._function.unit))
 
@@ -115,7 +125,7 @@ class _LocalsState(FrameState):
         if all(piece.kind != "memory" for piece in pieces):
             return True
         from_cfa = (
-            self._function.get(At.FRAME_BASE) == _OP_CALL_FRAME_CFA and die.get(At.LOCATION)[:1] == _OP_FBREG
+            self._function.get(At.FRAME_BASE) == OP_CALL_FRAME_CFA and die.get(At.LOCATION)[:1] == OP_FBREG
         )
         return from_cfa and pieces[0].number >= self.cfa()
 

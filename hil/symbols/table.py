@@ -97,8 +97,6 @@ class SymbolTable:
             return f"{message}; that is a type, which device.new() takes"
         if self.program.index.find(name, scan.DECLARATION):
             return f"{message}; it is declared, but no definition was linked; add its source file"
-        if self.program.index.find(name, scan.MACRO) and not query.file:
-            return f"{message}; a macro of that name is removed again by #undef"
         if damaged := self.program.index.damaged_units:
             message += f" (the debug information of {len(damaged)} of its files is damaged)"
         if hint := suggestion(name, self._all_names):

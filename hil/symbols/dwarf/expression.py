@@ -24,6 +24,8 @@ _NOP, _FORM_TLS_ADDRESS, _CALL_FRAME_CFA, _BIT_PIECE, _IMPLICIT_VALUE, _STACK_VA
 _ADDRX, _GNU_PUSH_TLS_ADDRESS, _GNU_UNINIT = 0xA1, 0xE0, 0xF0
 _MOST_STEPS = 1000
 
+OP_FBREG, OP_CALL_FRAME_CFA = bytes([_FBREG]), bytes([_CALL_FRAME_CFA])
+
 _UNARY: dict[int, Callable[[int], int]] = {0x19: abs, 0x1F: operator.neg, 0x20: operator.invert}
 # On signed operands.
 _BINARY: dict[int, Callable[[int, int], int]] = {
