@@ -74,6 +74,8 @@ def eightbytes(ctype: CType) -> list[tuple[int, bool]] | None:
     """(offset, is SSE) of each eightbyte that holds data; None for the MEMORY class (x86-64 psABI 3.2.3)."""
     if ctype.size > 16 or any(map(_is_misaligned, scalars(ctype, every_element=False))):
         return None
+    if any(map(_repeats_half_floats, parts(ctype))):
+        raise refuse(ctype, "compilers disagree about a nested array of half floats")
     is_sse: dict[int, bool] = {}
     for member in scalars(ctype):
         if _is_misaligned(member):
@@ -84,6 +86,13 @@ def eightbytes(ctype: CType) -> list[tuple[int, bool]] | None:
     if not all_integer and any(map(_has_unexplained_gap, parts(ctype))):
         raise refuse(ctype, "compilers disagree about its unnamed bit-fields")
     return sorted(is_sse.items())
+
+
+def _repeats_half_floats(ctype: CType) -> bool:
+    """GCC classifies a whole array by its first element, though the others may straddle eightbytes."""
+    if not isinstance(ctype, ArrayType) or 8 % max(ctype.element.size, 1) == 0:
+        return False
+    return any(isinstance(part, FloatType) and part.size == 2 for part in parts(ctype))
 
 
 def _is_misaligned(member: Member) -> bool:

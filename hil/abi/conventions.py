@@ -232,8 +232,8 @@ class _Aapcs64(Convention):
 
     machine = "aarch64"
     word_size = fp_register_size = 8
-    core_registers, fp_registers = _names("x", 9), _names("d", 8)
-    result_core_registers, result_fp_registers = _names("x", 2), _names("d", 4)
+    core_registers, fp_registers = _names("x", 9), _names("v", 8)
+    result_core_registers, result_fp_registers = _names("x", 2), _names("v", 4)
     core_bytes = 80
 
     def _passes_a_copy(self, ctype: CType) -> bool:
