@@ -132,6 +132,7 @@ class _Map:
             offsets[position] = offset
             offset += wire.round_up(capacity * width)
         request.place(offset + workspace_bytes)
+        request.send_arguments()
         body = request.body_address
         self._addresses = {position: body + at for position, at in offsets.items()}
         return capacity, cases.encode(body + _RANGE.size, self._addresses, body + offset, workspace_bytes)

@@ -146,6 +146,12 @@ class Request:
         """All of its bytes but the header and the body, before it has been sent."""
         return b"".join([bytes(_HEADER_SIZE + self._body_size), *(self._tail or ())])
 
+    def send_arguments(self) -> None:
+        """For whoever writes parts of the body directly: sent with it, the arguments may blank those."""
+        tail, self._tail = self._tail, None
+        if tail:
+            self.session.write(self.body_address + self._body_size, b"".join(tail))
+
     def judge(self, reply: bytes, meter: Meter | None = None) -> None:
         status, detail = wire.STATUS.unpack_from(reply)
         if status == wire.OVER_BUDGET and meter is not None:
