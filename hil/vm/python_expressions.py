@@ -53,7 +53,7 @@ _FUNCTIONS: list[tuple[object, int, Callable[..., ir.Expr]]] = [
     (max, 0, lambda *xs: reduce(lambda a, b: ir.Binary("max", a, b), xs)),
     (np.minimum, 2, lambda a, b: ir.Binary("min", a, b)),
     (np.maximum, 2, lambda a, b: ir.Binary("max", a, b)),
-    (np.where, 3, ir.Select),
+    (np.where, 3, lambda condition, a, b: ir.Select(condition, *_for_numpy(a, b))),
 ]
 
 
@@ -76,6 +76,13 @@ def outside_subset(node: ast.AST) -> Mistake:
 def _weak(expr: ir.Expr) -> Any:
     is_weak = isinstance(expr, ir.Const) and expr.type is None and isinstance(expr.value, int | float)
     return expr.value if isinstance(expr, ir.Const) and is_weak else None
+
+
+def _for_numpy(a: ir.Expr, b: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+    """Of two literals, NumPy's functions make values of their default types."""
+    if _weak(a) is None or _weak(b) is None:
+        return a, b
+    return ir.Const(_weak(a), element_type(np.result_type(type(_weak(a)), type(_weak(b))))), b
 
 
 def _folded(function: Callable[..., Any], *values: Any) -> ir.Const:

@@ -1,5 +1,6 @@
 """Timeouts, budgets, cancelling, progress and wrong arguments, in batches and programs."""
 
+import contextlib
 import io
 import threading
 import time
@@ -9,9 +10,11 @@ import pytest
 
 import hil
 from hil import _progress
+from hil.backends.qemu import QemuDevice
+from hil.target.lookup import find_target
 from hil.vm import Bytecode
 from tests.vm.helpers import define
-from tests.vm.native import FIXTURES
+from tests.vm.native import FIXTURES, ROOT
 
 
 @pytest.fixture(scope="module", params=["host", "qemu-cortex-m0", "qemu-cortex-m3", "virtual-nrf52840"])
@@ -235,3 +238,58 @@ def test_progress_shows_on_a_terminal_only(host, monkeypatch, is_terminal):
     monkeypatch.setenv("TERM", "xterm")
     drawn = host[1].apply.map(lambda a, b: int(screen.drawn.wait(8 if is_terminal else 0.2)), [0])
     assert (drawn[0], bool(screen.getvalue())) == (is_terminal, is_terminal)
+
+
+class ThreeMethods(hil.LowLevelDevice):
+    """QEMU, with its debug port hidden."""
+
+    device_type = "three methods"
+
+    def __init__(self):
+        self.qemu = QemuDevice(find_target(ROOT / "tests" / "targets" / "qemu-gdb-only.yaml"))
+        super().__init__(self.qemu.target)
+
+    def read(self, address, size):
+        return self.qemu.read(address, size)
+
+    def write(self, address, data):
+        self.qemu.write(address, data)
+
+    def execute(self, function, breakpoint, timeout_s):
+        self.qemu.execute(function, breakpoint, timeout_s)
+
+    def close(self):
+        self.qemu.close()
+
+
+def test_a_backend_of_three_methods_gets_batches_and_programs():
+    with contextlib.closing(hil.Device(ThreeMethods)) as device:
+        fw = device.load(FIXTURES / "kernels.c", FIXTURES / "grids.c")
+        xs, order = np.arange(5000), np.zeros(6, np.uint16)
+        assert np.array_equal(fw.add.map(xs, 1), xs + 1)
+        fw.record_order.launch(order, np.zeros(1, np.uint16), grid=2, block=3)
+        assert order.tolist() == [0, 1, 2, 3, 4, 5]
+        assert device.run_program(call, fw.add, 1) == 7
+
+
+def test_a_clobbered_register_names_the_case(tmp_path):
+    source = tmp_path / "clobber.c"
+    source.write_text(
+        "__attribute__((naked)) int clobber(int x) {\n"
+        '    __asm__("cmp r0, #5; bne 1f; mov r6, r0; 1: bx lr");\n'
+        "}\n"
+    )
+    with hil.connect("qemu-cortex-m3") as device:
+        clobber = device.load(source).clobber
+        with pytest.raises(hil.MemoryCorruption, match=r"clobber\(x=5\), the case at index 4 .* r6"):
+            clobber.map(range(1, 9))
+
+
+@pytest.mark.parametrize(("name", "flag"), [("grid.cpp", "-Werror"), ("grid.c", "-flto")])
+def test_hil_h_in_other_builds(tmp_path, name, flag):
+    source = tmp_path / name
+    source.write_text("#include <hil.h>\nvoid number(uint8_t *out) { out[hil_thread_idx.x] = 1; }\n")
+    out = np.zeros(3, np.uint8)
+    with hil.connect("qemu-cortex-m3") as device:
+        device.load(source, FIXTURES / "grids.c", cflags=[flag]).number.launch(out, grid=1, block=3)
+    assert out.tolist() == [1, 1, 1]

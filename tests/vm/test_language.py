@@ -33,6 +33,7 @@ BODIES = {
     "a view writes through": "v = xs[2:6]\nv += 1\nv[0] = 1\nxs[3] = 2\nreturn v[1]",
     "a vector variable": "v = xs[0:4] + xs[4:8]\nv = v * 2\nxs[4:8] = -v\nreturn v[-1]",
     "where": "xs[0:4] = np.where(xs[4:8] > 0, xs[0:4], np.maximum(xs[4:8], -9))\nreturn 0",
+    "where on literals": "xs[0:4] = np.where(xs[4:8] > 0, 100, 2) * xs[0:4] // 128\nreturn 0",
     "fill": "xs[n // 2 :] = 3\nxs[:1] = xs[7]\nreturn 0",
     "scratch is zeroed every time": (
         "t = 0\nfor i in range(500):\n    s = np.zeros(n, np.int32)\n    s[i % 8] += i\n"

@@ -48,8 +48,32 @@ def test_subtraction_that_borrows_across_the_exponent(each_device):
     check_operator(each_device, "%", -small, np.ones(250))
 
 
+def test_a_map_of_several_chunks(each_device):
+    rows, columns = np.arange(220).reshape(-1, 1) * 1000, np.arange(201)
+    fw = each_device.load(FIXTURES / "kernels.c")
+    assert np.array_equal(fw.add.map(rows, columns), rows + columns)
+    with pytest.raises(hil.DeviceFault, match=r"x=219199, bad=219199\), the case at index \(219, 199\)"):
+        fw.crash_on.map(rows + columns, np.full(201, 219_199))
+
+
+def test_a_small_map_with_pointers_and_no_workspace(each_device):
+    fw = each_device.load(FIXTURES / "kernels.c")
+    table = np.array([7, 8, 9], np.int16)
+    assert fw.lookup.map(table, [2, 0, 1]).tolist() == [9, 7, 8]
+    assert fw.lookup.map(each_device.put(table), [2, 0, 1]).tolist() == [9, 7, 8]
+
+
 def test_a_million_cases_in_16_kib():
     with hil.connect("qemu-cortex-m0") as device:
         fw = device.load(FIXTURES / "kernels.c", FIXTURES / "grids.c")
         xs = np.random.default_rng(7).integers(-128, 128, 1_000_000, np.int8)
         assert np.array_equal(fw.negate8.map(xs), -xs)
+
+
+def test_maps_of_every_length_around_a_chunk():
+    with hil.connect("qemu-cortex-m0") as device:
+        fw = device.load(FIXTURES / "kernels.c")
+        table = np.arange(100, 200, dtype=np.int16)
+        for count in [*range(70), 255, 256, 257, *range(700, 2500, 97)]:
+            indices = np.arange(count) * 7 % 100
+            assert np.array_equal(fw.lookup.map(table, indices), table[indices]), count
