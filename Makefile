@@ -2,6 +2,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = VENV='$(VENV)' scripts/install
 
+# The tests start many interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench
 
 # Without the Arm tools the demo still runs on the host, and ends with the line that installs them.

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import logging
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -103,8 +105,24 @@ class Bench:
         device._begin_test(keep_state=keep_state, fixtures=getattr(self._item, "funcargs", {}))
 
 
+class _Waiting(logging.Handler):
+    """Shows a wait for a board while it lasts, which captured output would not."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        super().__init__()
+        self._config = config
+
+    def emit(self, record: logging.LogRecord) -> None:
+        capture = self._config.pluginmanager.getplugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
+            print(f"\nhil: {record.getMessage()}", file=sys.stderr, flush=True)
+
+
 def bench(config: pytest.Config) -> Bench:
     if _BENCH not in config.stash:
         config.stash[_BENCH] = Bench()
         config.add_cleanup(config.stash[_BENCH].close)
+        log, handler = logging.getLogger("hil.lab.locks"), _Waiting(config)
+        log.addHandler(handler)
+        config.add_cleanup(lambda: log.removeHandler(handler))
     return config.stash[_BENCH]

@@ -75,7 +75,7 @@ def pytest_runtest_makereport(
             report.longrepr = f"{type(trouble).__name__}: {trouble}"
     if call.when == "call" or trouble:
         for device in here.devices:
-            device._link.note_test(lost=isinstance(trouble, DeviceLost))
+            device._link.note_test(lost=trouble is not None)
     if report.failed and (uses_target(item) or isinstance(error, HilError)):
         _keep_evidence(item, report, here.devices)
         if item.config.getoption("hil_debug") and not trouble:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,6 +39,11 @@ class Choice:
     found: Target | TargetError = field(compare=False)
     # Tests with several devices have a choice of their own, so that pytest gives back the board in between.
     several_devices: bool = False
+
+    @cached_property
+    def for_several_devices(self) -> Choice:
+        """Always the same object, since pytest 8.0 compares parameters by identity."""
+        return replace(self, several_devices=True)
 
     @property
     def target(self) -> Target:
@@ -95,12 +100,7 @@ class Selection:
         from hil.target.lookup import list_targets
 
         names = [*list_targets(self.project), *itertools.chain(*self._defaults.values())]
-        ini_folder = self._config.inipath.parent if self._config.inipath else self._config.rootpath
-        return [
-            *self._chosen,
-            *self._find(names, self._config.rootpath),
-            *self._find(_split(self._config.getini("hil_target")), ini_folder),
-        ]
+        return [*self._chosen, *self._find(names, self._config.rootpath), *self._from_ini()]
 
     def find(self, name: str | Path, folder: Path) -> Target:
         """A target by name, or by a path that starts at `folder`."""
@@ -119,10 +119,16 @@ class Selection:
             return foreign
         if names := _split([os.environ.get("HIL_TARGET", "")]):
             return self._find(names, here)
-        if names := _split(config.getini("hil_target")):
-            return self._find(names, config.inipath.parent if config.inipath else config.rootpath)
+        if choices := self._from_ini():
+            return choices
         advice = f"Another plugin owns {_OPTION}; if the value is meant for it, add --hil-target=NAME"
         return [Choice(choice.label, TargetError(f"{choice.found}\n{advice}")) for choice in foreign]
+
+    def _from_ini(self) -> list[Choice]:
+        config = self._config
+        value = config.getini("hil_target")  # pyproject.toml may give a list
+        names = _split(value.splitlines() if isinstance(value, str) else value)
+        return self._find(names, config.inipath.parent if config.inipath else config.rootpath)
 
     def _find(self, names: Iterable[str], folder: Path) -> list[Choice]:
         return list(dict.fromkeys(self._choice(name, folder) for name in names))
@@ -157,7 +163,7 @@ def _split(values: Iterable[str]) -> list[str]:
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("hil", "hardware in the loop")
     group.addoption("--hil-target", action="append", dest="hil_target", metavar="TARGET", help=_HELP)
-    parser.addini("hil_target", "the targets to use when none is chosen", type="linelist")
+    parser.addini("hil_target", "the targets to use when none is chosen")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -202,6 +208,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if metafunc._calls and "device" in metafunc._calls[0].params and "hil_connect" not in needed:
         return
     choices = selection(metafunc.config).choices(metafunc.definition.path)
-    values = [Choice(choice.label, choice.found, "hil_connect" in needed) for choice in choices]
+    values = [choice.for_several_devices for choice in choices] if "hil_connect" in needed else choices
     labels = [choice.label for choice in choices]
     metafunc.parametrize(CHOICE_FIXTURE, values, ids=labels, indirect=True, scope="session")

@@ -103,6 +103,17 @@ def holder(log, runs, spared):
     return next((run for run in runs if str(run.pid) == log[-1][1] and run not in spared), None)
 
 
+def test_a_run_that_waits_in_vain_says_so_and_ends_in_errors(project):
+    project.save("lab.yaml", "extends: host\nlock: {id: bench, timeout: 100ms}")
+    project.save("test_a.py", "def test_a(device): pass\ndef test_b(device): pass")
+    lock = acquire_any(["bench"], 0)
+    result = project.run("--target=lab.yaml")
+    lock.release()
+    result.assert_outcomes(errors=2)
+    assert result.stderr.str().count("hil: waiting up to 0.1 s: bench is held by") == 1
+    result.stdout.fnmatch_lines([f"*no board came free*pid {os.getpid()}*"])
+
+
 def test_sixteen_qemu_runs_share_a_cold_cache(project, start):
     project.monkeypatch.setenv("HIL_CACHE_DIR", str(project.path / "cold"))
     project.save("test_a.py", "def test_add(device): assert device.load('counter.c').add(2, 3) == 5")
@@ -124,8 +135,8 @@ def test_workers_take_turns_and_a_module_is_flashed_on_one_board(project, boards
     assert len({(board, module) for board, _, module in log}) == 3
 
 
-def test_workers_that_each_need_both_boards_do_not_deadlock(project, boards):
-    project.save("lab.yaml", pool_of("ab") + "lock: {timeout: 2min}")
+def test_workers_that_each_need_both_boards_do_not_deadlock(project):
+    project.save("lab.yaml", "extends: host\npool: [lock: {id: a}, lock: {id: b}]\nlock: {timeout: 2min}")
     test = """
         def test_one(device):
             assert device.load("counter.c").bump() == 1

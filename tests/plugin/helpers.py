@@ -23,7 +23,12 @@ class Project:
         self.monkeypatch.setenv("HIL_CACHE_DIR", str(cache))
         self.monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         self.monkeypatch.setenv("COLUMNS", "200")
-        for name in ("HIL_TARGET", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_TESTRUNUID"):
+        for name in (
+            "HIL_TARGET",
+            "PYTEST_XDIST_WORKER",
+            "PYTEST_XDIST_TESTRUNUID",
+            "PYTHONDONTWRITEBYTECODE",
+        ):
             self.monkeypatch.delenv(name, raising=False)
         shutil.copy(COUNTER, self.path)
 

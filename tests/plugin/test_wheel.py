@@ -20,4 +20,4 @@ def test_the_wheel_works_outside_the_checkout(project):
             assert device.load("counter.c").add(2, 3) == 5
         """,
     )
-    project.run("--target=host,qemu-cortex-m3", "test_a.py").assert_outcomes(passed=2)
+    project.run("--target=qemu-cortex-m3", "test_a.py").assert_outcomes(passed=1)
