@@ -196,8 +196,27 @@ def _fit(sources: Sources, placement: Placement) -> Callable[[Path], None]:
         scripts.check_fit(
             sources.name, ends, placement.code, placement.data if sources.is_cortex_m else None, advice
         )
+        if "hil_data_load" in ends:
+            _check_load_copy(
+                sources.name, elf, ends["hil_data_load"] - ends["hil_data_start"], placement.data
+            )
 
     return check
+
+
+def _check_load_copy(name: str, path: Path, distance: int, data: Region) -> None:
+    """Start-up copies all initial values as one block."""
+    from hil.symbols.elf import ElfFile
+
+    elf = ElfFile(path)
+    for section in elf.sections:
+        if section.has_data and section.size and data.contains(section.address):
+            segment = next(s for s in elf.segments if 0 <= section.address - s.address < s.size)
+            if segment.load_address - segment.address != distance:
+                raise BuildError(
+                    f"{name}: start-up could not initialise the section {section.name}; align it to at most "
+                    f"{scripts.PAGE} bytes, or leave its variables in the default sections"
+                )
 
 
 def _exports(against: Sequence[ElfFile]) -> dict[str, ElfSymbol]:

@@ -1,7 +1,8 @@
 """Linker scripts for Cortex-M.
 
 They declare no MEMORY: `check_fit` reports an overflow better, and a section that the user has named then
-follows its kind, with the same distance between load and run address as .data, so start-up copies it too.
+follows its kind, with the same distance between load and run address as .data, so start-up copies it too. The
+linker aligns load addresses as well, so that distance is a whole number of pages.
 
 QEMU translates code in pages of 1 KiB. It single-steps a page that holds a breakpoint, and stores into a page
 that holds code are slow, so code where breakpoints stay has a page of its own, and so has data.
@@ -37,7 +38,7 @@ _CODE = """
 
 # There is one thread, so its variables live in place. By the ABI, the thread pointer is 8 bytes before them.
 _THREAD_DATA = """
-    .tdata : ALIGN(4) { *(.tdata .tdata.* .tbss .tbss.* .tcommon) LONG(0) }
+    .tdata : {load} ALIGN(4) {{ *(.tdata .tdata.* .tbss .tbss.* .tcommon) LONG(0) }}
     hil_thread_pointer = ADDR(.tdata) - MAX(8, ALIGNOF(.tdata));
 """
 
@@ -62,9 +63,10 @@ class DoesNotFit(BuildError):
 
 def image_script(target: Target, placement: Placement) -> str:
     code, data = placement.code, placement.data
-    origin = max(data.origin, PAGE)
+    origin = max(data.origin + -data.origin % 8, PAGE)
     if origin // PAGE == (code.end - 1) // PAGE:
         origin += -origin % PAGE
+    offset = origin % PAGE
     return f"""
 ENTRY(hil_reset)
 hil_stack_top = {placement.stack_top:#x};
@@ -74,12 +76,13 @@ SECTIONS {{
     .flash_config MAX(., 0x400) : {{ KEEP(*(.hil_flash_config)) }}
     .hil_idle MAX(., {PAGE}) : {{ KEEP(*(.hil_idle)) }}
     {_CODE.format(address=f"ALIGN({PAGE})")}
-    hil_data_load = ALIGN(ADDR(.init_array) + SIZEOF(.init_array), 8);
-    .data ALIGN({origin:#x}, MAX(8, ALIGNOF(.data))) : AT(hil_data_load) {{
+    hil_data_load = ALIGN(ADDR(.init_array) + SIZEOF(.init_array) - {offset}, {PAGE}) + {offset};
+    .data {origin:#x} : AT(hil_data_load) {{
         hil_data_start = .;
+        LONG(0) /* an empty section would pass no load address on */
         *(.data .data.* .gnu.linkonce.d.* .got .got.*)
     }}
-    {_THREAD_DATA}
+    {_THREAD_DATA.format(load="AT(hil_data_load + (ADDR(.tdata) - ADDR(.data)))")}
     .bss (NOLOAD) : ALIGN(4) {{ hil_bss_start = .; *(.bss .bss.* .gnu.linkonce.b.* COMMON) }}
     .noinit (NOLOAD) : ALIGN(4) {{ hil_bss_end = .; *(.noinit .noinit.*) }}
     {_HEAP.format(size=_heap_size(target, data, data.size // 4))}
@@ -104,7 +107,7 @@ SECTIONS {{
         . = ALIGN(4);
         LONG(0)
     }}
-    {_THREAD_DATA}
+    {_THREAD_DATA.format(load="")}
     {_HEAP.format(size=heap)}
 }}
 """

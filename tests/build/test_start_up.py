@@ -83,6 +83,29 @@ def test_the_users_flags_win_at_link_time_too(boot, cflags):
     assert machine.elves[0].float_abi == (cflags[0].partition("abi=")[2] or "hard")
 
 
+@pytest.mark.parametrize(
+    "variable",
+    [
+        'int v __attribute__((section(".ccmram"), aligned(512))) = 9;',
+        "_Alignas(4096) int v = 9;",
+        "_Thread_local _Alignas(64) int v = 9;",
+    ],
+)
+def test_initial_values_arrive_whatever_their_section_and_alignment(boot, variable):
+    target = target_named(M3)
+    placement = placement_for(target, data=Region("ram", 0x20010108, 0x10000))
+    source = variable + "int get(void) { return v; } int *where(void) { return &v; }"
+    machine = boot(target, source, placement=placement)
+    assert (machine.call("get"), machine.call("where") % 64) == (9, 0)
+    assert all(placement.code.contains(address) for address, _ in machine.elves[0].chunks)
+
+
+def test_a_section_that_start_up_would_miss_is_refused(tmp_path):
+    files = write(tmp_path, 'int v __attribute__((section(".odd"), aligned(32768))) = 9;')
+    with pytest.raises(BuildError, match="could not initialise the section .odd"):
+        build(target_named(M3), files)
+
+
 def test_a_build_in_ram_has_its_own_vectors_and_can_start_again(boot):
     target = target_named(M3)
     code, data = Region("ram", 0x20100000, 0x20000), Region("ram", 0x20120000, 0x20000)
