@@ -39,7 +39,12 @@ def _compare(goals: Mapping[str, tuple[int, ...]], cores: int, busy: bool = Fals
             measure("scalar", 0)  # wait until it has started
         for _ in range(cores * busy):
             stack.callback(Child([sys.executable, "-c", "while True: pass"]).close)
-        return {workload: _take_turns(contenders, workload, goals[workload]) for workload in goals}
+        results: dict[str, object] = {}
+        for workload in goals:
+            skipped = "dott" if workload == "transfer" and (busy or cores == 1) else None  # it takes minutes
+            playing = {name: measure for name, measure in contenders.items() if name != skipped}
+            results[workload] = _take_turns(playing, workload, goals[workload])
+        return results
 
 
 def _take_turns(
@@ -54,8 +59,7 @@ def _take_turns(
     medians = {name: statistics.median(values) for name, values in times.items()}
     return {
         **{f"{name}_us": 1e6 * seconds for name, seconds in medians.items()},
-        "times_dott": medians["dott"] / medians["hil"],
-        "times_gdb": medians["gdb"] / medians["hil"],
+        **{f"times_{peer}": medians[peer] / medians["hil"] for peer in medians if peer != "hil"},
         "goal": at_least(medians["gdb"] / medians["hil"], *goals),
     }
 

@@ -54,7 +54,9 @@ def contender(name: str) -> Iterator[Callable[[str, float], float]]:
             with contextlib.suppress(OSError, ValueError):
                 ours.sendall(f"{workload} {seconds}\n".encode())
                 return float(answers.readline())
-            raise RuntimeError(f"{name} failed at {workload}:\n{(folder / 'log').read_text()[-3000:]}")
+            status = child.process.wait(_TIMEOUT_S)  # its last words may still be on their way
+            words = (folder / "log").read_text()[-3000:]
+            raise RuntimeError(f"{name} ended with status {status} at {workload}:\n{words}")
 
         yield measure
 
