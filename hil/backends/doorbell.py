@@ -109,6 +109,11 @@ class Doorbell:
             self.wake()
         return False
 
+    @property
+    def is_overwritten(self) -> bool:
+        """While a request is out: has the device written over what only we write?"""
+        return self._words[_RUNG] != self._count
+
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.read(self.answer_fd, 4096)

@@ -136,8 +136,13 @@ class Core:
         level = self.levels[-1]
         level.busy, self.resident = True, False
         deadline = time.monotonic() + timeout_s
-        if self.flow.follow((), deadline, while_running=self.bell.nudge, cancellable=not chore):
-            raise Derailed(Why.HALTED)
+        pollers = self.flow.pollers
+        pollers.append(self._check_bell)
+        try:
+            if self.flow.follow((), deadline, while_running=self.bell.nudge, cancellable=not chore):
+                raise Derailed(Why.HALTED)
+        finally:
+            pollers.remove(self._check_bell)
         level.busy, self.resident = False, True
 
     def quiesce(self) -> None:
@@ -188,6 +193,10 @@ class Core:
         level.busy = False
         self.chore(wire.Op.NOTHING)
         return True
+
+    def _check_bell(self) -> None:
+        if self.bell is not None and self.bell.is_overwritten:
+            raise Derailed(Why.HALTED, "it overwrote memory far beyond any argument or buffer")
 
     def _open_level(self) -> None:
         level, workspace, debug = Level(), self.workspace, self.debug

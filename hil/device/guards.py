@@ -69,6 +69,28 @@ def verdict(session: Session, status: int, detail: int, what: str, request: Requ
     return MemoryCorruption(message, address=first.address or None)
 
 
+def only_patched(session: Session, request: Request) -> bool:
+    """Is all that the guards saw the test's own writing to const arguments, at a stop?"""
+    spans = [(p.address, p.size) for p in request.arguments.pieces if p.access is not Access.WRITABLE]
+    spans += [(address, size) for address, size, _, _ in request.const_ranges]
+    is_patched = any(_is_patched(request, *span) for span in spans)
+    return is_patched and _table_is_whole(session) and not any(_findings(session, request))
+
+
+def _is_patched(request: Request, address: int, size: int) -> bool:
+    return any(at < address + size and address < at + len(data) for at, data in request.patches)
+
+
+def _patched(request: Request, address: int, content: bytes) -> bytes:
+    """`content`, which lay at `address`, with the test's own writes."""
+    result = bytearray(content)
+    for at, data in request.patches:
+        start, end = max(at, address), min(at + len(data), address + len(content))
+        if start < end:
+            result[start - address : end - address] = data[start - at : end - at]
+    return bytes(result)
+
+
 def checksum(address: int, data: bytes) -> int:
     """As `runtime/guards.c` has it."""
     head = min(-address % 4, len(data))
@@ -124,7 +146,9 @@ def _const_writes(session: Session, request: Request) -> Iterator[_Finding]:
     for piece in request.arguments.pieces:
         if piece.access is Access.WRITABLE:
             continue
-        offset = _first_difference(b"".join([piece.data]), read(piece.address, piece.size))
+        offset = _first_difference(
+            _patched(request, piece.address, b"".join([piece.data])), read(piece.address, piece.size)
+        )
         if offset is None:
             continue
         name, place = _name(piece.what), _offset(offset, piece.itemsize)
@@ -140,7 +164,7 @@ def _const_writes(session: Session, request: Request) -> Iterator[_Finding]:
         request.const_ranges, request.const_checksums(), strict=True
     ):
         now = read(address, size)
-        if checksum(address, now) == before:
+        if checksum(address, now) == before or _is_patched(request, address, size):
             continue
         known = (block.last_written or b"")[address - block.address :][:size]
         offset = (

@@ -38,7 +38,7 @@ class _Source(enum.IntEnum):
 _REPLY = struct.Struct("<QIII4x")  # total, sequence, wrapped, stack bytes
 _SETTINGS = struct.Struct("<24xQ7I20x")  # limit, source, timer, watchdog, its ticks, units, ticks, paint
 METER_SIZE = _SETTINGS.size
-_SEQUENCE_OFFSET = 8
+_SEQUENCE_OFFSET, _CALIBRATION_OFFSET = 8, 60
 _SYST_RVR, _SYST_CVR, _VTOR, _DEMCR = 0xE000E014, 0xE000E018, 0xE000ED08, 0xE000EDFC
 _DWT_CTRL, _DWT_CYCCNT, _DWT_LAR = 0xE0001000, 0xE0001004, 0xE0001FB0
 _WDOG_CONTROL, _WDOG_INTCLR, _WDOG_LOCK = 0x8, 0xC, 0xC00
@@ -86,6 +86,11 @@ class Meter:
             settings = self._choose(is_batch, stack)
             self._address = session.arena.take(len(settings), "the meter")
             stack.callback(session.arena.heap.give, self._address, len(settings))
+            # Asking the host is exact, and slow enough to be worth calibrating only once.
+            memo, key = session.firmware.memo, ("calibration", self._source, self._has_watchdog)
+            known = memo.get(key) if self._source is _Source.ASK_HOST else None
+            if isinstance(known, bytes):
+                settings = settings[:_CALIBRATION_OFFSET] + known
             session.memory.write(self._address, settings)
             pollers = session.core.flow.pollers
             pollers.append(self._poll)
@@ -99,7 +104,9 @@ class Meter:
             except BaseException:
                 session.timing.record(None)
                 raise
-            self._read_reply(is_batch, began)
+            reply = session.memory.read(self._address, len(settings))
+            memo[key] = reply[_CALIBRATION_OFFSET:]
+            self._read_reply(reply, is_batch, began)
             session.timing.record(None if self._doubt else self.count)
 
     @contextlib.contextmanager
@@ -159,7 +166,7 @@ class Meter:
                     watchdog = counter.watchdog
                     handler = read_word(debug, read_word(debug, _VTOR) + 4 * NMI) & ~1
                     stack.enter_context(core.breakpoints.trapping(handler, self._on_nmi))
-        self._ticks_per_unit = ticks / units
+        self._ticks_per_unit, self._has_watchdog = ticks / units, bool(watchdog)
         limit = (1 << 64) - 1 if self._limit is None else self._limit
         timing = (watchdog, watchdog_ticks if watchdog else 0, units // 1000 or 1, ticks // 1000 or 1)
         return _SETTINGS.pack(limit, self._source, counter.timer or 0, *timing, self._paints)
@@ -238,9 +245,8 @@ class Meter:
             self._session.core.flow.interlude(lambda: found.append(self._debug.read(address, 4)))
         return int.from_bytes(found[-1] or b"", "little")
 
-    def _read_reply(self, is_batch: bool, began: int) -> None:
-        reply = self._session.memory.read(self._address, _REPLY.size)
-        self.count, sequence, wrapped, self.stack_bytes = _REPLY.unpack(reply)
+    def _read_reply(self, reply: bytes, is_batch: bool, began: int) -> None:
+        self.count, sequence, wrapped, self.stack_bytes = _REPLY.unpack_from(reply)
         self._calls = 0 if is_batch else 1
         longest, self._longest = self._longest, 0 if is_batch else self.count
         if sequence and not self.count:

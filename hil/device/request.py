@@ -51,6 +51,8 @@ class Request:
         self.guard_bytes = session.guard_bytes
         #: Buffers passed only as const, with their places in the call: checked after the pieces.
         self.const_ranges: list[tuple[int, int, str, Block]] = []
+        #: What the test itself has written while the request was stopped.
+        self.patches: list[tuple[int, bytes]] = []
         self._boot = session.boot
         self._arena = session.arena
         self.size = self._body_size = self._reply_end = self.table = self._guard_count = 0
@@ -156,7 +158,8 @@ class Request:
         status, detail = wire.STATUS.unpack_from(reply)
         if status == wire.OVER_BUDGET and meter is not None:
             raise meter.exceeded(self.what())
-        if status != wire.DONE:
+        excused = status == wire.BAD_MEMORY and self.patches and guards.only_patched(self.session, self)
+        if status != wire.DONE and not excused:
             with self.session.doing(self.what()):
                 raise guards.verdict(self.session, status, detail, self.what(), self)
         if meter is not None:

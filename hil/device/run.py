@@ -36,6 +36,7 @@ class Run:
         self._open = Lease(session.boot)
         self._depth = len(session.core.levels) - session.core.is_idle
         self._at_entry = True
+        session.stopped_runs[self] = call.request.patches
         self._returned = False
         self._results: list[object] = []
         self.args = tuple(map(self._view, kernel._callee.labels, kernel._callee.plan.slots, args))
@@ -158,4 +159,5 @@ class Run:
 
     def _close(self) -> None:
         self._open.end(f"the call of {self._kernel.name}() has ended, and its arguments with it")
+        self._session.stopped_runs.pop(self, None)
         self._call.request.close()

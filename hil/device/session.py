@@ -93,6 +93,8 @@ class Session:
         self.timing = Timing()
         self.tracer = Tracer()
         self.measurements: list[tuple[str, int, Measurement]] = []
+        #: For each open Run, what the test has written at its stops: no fault of the kernel's.
+        self.stopped_runs: dict[object, list[tuple[int, bytes]]] = {}
         self.boot = Lease()
         self.test = 0
         self._open_backend = open_backend
@@ -210,6 +212,7 @@ class Session:
     def end_boot(self, why: str) -> None:
         self.boot.end(why)
         self.live = self._arena = None
+        self.stopped_runs = {}
 
     def read(self, address: int, size: int) -> bytes:
         with self.doing("reading memory"):
@@ -232,6 +235,9 @@ class Session:
             if self._arena is not None:
                 self._settle(address, len(data))
             self.memory.write(address, data)
+        if self.stopped_runs and not self.core.flow.serving:
+            for patches in self.stopped_runs.values():
+                patches.append((address, data))
 
     def doing(self, what: str) -> _Attempt:
         """A context for anything that uses the backend, which turns what goes wrong into a public error."""

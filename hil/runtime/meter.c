@@ -5,7 +5,6 @@
  */
 #include "runtime.h"
 
-#define PAINT 0xC5
 #define PAINTED_WORD 0xC5C5C5C5u
 
 enum source { NO_COUNTER, NANOSECONDS, ASK_HOST, DWT, SYSTICK, CMSDK_TIMER };
@@ -20,8 +19,8 @@ struct hil_meter {
     uint32_t source, timer, watchdog, watchdog_ticks;
     uint32_t units, ticks; /* their ratio converts */
     uint32_t paint;
-    /* ours */
-    uint32_t calibrated_shape; /* 0 at first */
+    /* kept by the host from one request to the next; 0 at first */
+    uint32_t calibrated_shape;
     uint64_t overhead;
 };
 
@@ -186,13 +185,18 @@ static inline __attribute__((always_inline)) void paint(void)
 #else
     __asm__ volatile("mov %0, sp" : "=r"(sp));
 #endif
-    for (volatile uint32_t *at = HIL_AT(uint32_t, bottom); bottom && (uintptr_t)at < sp; at++)
-        *at = PAINTED_WORD;
+    volatile uint32_t *at = HIL_AT(uint32_t, bottom);
+    for (; bottom && (uintptr_t)(at + 8) <= sp; at += 8)
+        at[0] = PAINTED_WORD, at[1] = PAINTED_WORD, at[2] = PAINTED_WORD, at[3] = PAINTED_WORD,
+        at[4] = PAINTED_WORD, at[5] = PAINTED_WORD, at[6] = PAINTED_WORD, at[7] = PAINTED_WORD;
 }
 
 static inline __attribute__((always_inline)) uintptr_t lowest_used(void)
 {
     const volatile uint32_t *at = HIL_AT(uint32_t, paint_bottom());
+    while (at && !((at[0] ^ PAINTED_WORD) | (at[1] ^ PAINTED_WORD) | (at[2] ^ PAINTED_WORD) |
+                   (at[3] ^ PAINTED_WORD)))
+        at += 4;
     while (at && *at == PAINTED_WORD)
         at++;
     return (uintptr_t)at;

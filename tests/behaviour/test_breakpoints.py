@@ -86,6 +86,14 @@ def test_writing_an_argument_at_a_stop(fw, data):
     assert data.tolist() == [-1, 10, 20, 30]
 
 
+def test_writing_a_const_argument_at_a_stop_is_no_fault_of_the_kernel(device, fw, data):
+    for argument in (data, device.put(data)):
+        with fw.summarise.start(argument, 2.0) as run:
+            run.args[0][1] = 50
+            assert run.finish() == 102
+    assert data[1] == 10
+
+
 def test_calls_at_a_stop_leave_it_as_it_was(device, data):
     fw = device.load(FIXTURES / "sort.c")  # optimised, so that values are in registers
     with fw.summarise.start(data, 1.5) as outer:

@@ -37,3 +37,16 @@ def test_any_bytes(device, fw):
     fw.print_bytes(bytes(range(256)), 256, 8)
     assert "\ufffd" in device.console.text
     assert device.console.read() == bytes(range(256)) * 8
+
+
+@pytest.mark.hil_requires("cortex-m")
+def test_rtt(device):
+    fw = device.load(FIXTURES / "rtt.c")
+    fw.say("more than its ring can hold\n")
+    device.console.expect("can hold\nready\n")
+    device.console.write("longerthanthering")
+    device.console.expect("LONGERTHANTHERING")
+    fw.say("old")
+    device.reset()
+    device.console.expect("ready")
+    assert device.console.text == "ready\n"

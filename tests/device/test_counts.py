@@ -1,0 +1,88 @@
+"""Counts on QEMU are exact, and stack figures are the compiler's."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+import hil
+from hil.backends.base import Counter
+from hil.target.lookup import find_target
+from tests.behaviour.helpers import FIXTURES
+
+
+@pytest.fixture(scope="module")
+def m3():
+    with hil.connect("qemu-cortex-m3") as device:
+        device.timeout_s = 120
+        yield device
+
+
+def test_a_known_loop_measures_exactly_every_time(m3):
+    fw = m3.load(FIXTURES / "timing.c")
+    assert {fw.count_down.measure(500).count for _ in range(1000)} == {1001}
+
+
+@pytest.mark.parametrize("target", ["qemu-cortex-m0", "qemu-cortex-m3"])
+def test_over_a_hundred_million_instructions(target):
+    with hil.connect(target) as device:
+        device.timeout_s = 120
+        assert device.load(FIXTURES / "timing.c").count_down.measure(60_000_001).count == 120_000_003
+
+
+@pytest.mark.parametrize("name", ["spin", "spin_masked"])
+def test_a_budget_stops_at_the_same_point_each_time(m3, name):
+    fw = m3.load(FIXTURES / "timing.c")
+    progress = m3.address_of("progress")
+    points = set()
+    for _ in range(5):
+        with m3.budget(instructions=50_000), pytest.raises(hil.BudgetExceeded) as caught:
+            fw[name]()
+        points.add((caught.value.address, m3._session.core.backend.read(progress, 4)))  # before the reboot
+    assert len(points) == 1
+
+
+@pytest.mark.parametrize("target", ["host", "qemu-cortex-m0", "qemu-cortex-m4"])
+def test_stack_use_agrees_with_the_compiler(target, tmp_path):
+    cpu = target.removeprefix("qemu-")
+    compiler = ["gcc"] if target == "host" else ["arm-none-eabi-gcc", f"-mcpu={cpu}"]
+    flags = ["-mno-red-zone"] if find_target(target).cpu == "x86_64" else []
+    command = [*compiler, *flags, "-O2", "-fstack-usage", "-c", FIXTURES / "timing.c"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    (line,) = (line for line in (tmp_path / "timing.su").read_text().splitlines() if "fill_frame" in line)
+    with hil.connect(target) as device:
+        measured = device.load(FIXTURES / "timing.c", cflags=flags).fill_frame.measure(3).stack_bytes
+    padding = 8 if target == "host" else 0  # which aligns the frame, and is never written
+    assert 0 <= int(line.split("\t")[1]) - measured <= padding
+
+
+def test_systick_counts_a_core_with_no_cycle_counter():
+    """As on an M0 board. QEMU's SysTick makes 2.048 ticks an instruction, so 2**24 of them pass soon."""
+    with hil.connect("qemu-cortex-m0") as device:
+        device._session.core.debug.counter = Counter("cycles")
+        fw = device.load(FIXTURES / "timing.c")
+        assert fw.count_down.measure(1000).count == pytest.approx(2001 * 2.048, abs=4)
+        try:
+            wrapped = fw.count_down.measure(10_000_000).count
+        except hil.Unsupported as reason:  # on a machine too busy to poll in time
+            assert "wrapped unseen" in str(reason)
+        else:
+            assert wrapped == pytest.approx(20_000_001 * 2.048, abs=4)
+
+
+def test_a_counter_that_stands_still_is_refused(m3, monkeypatch):
+    fw = m3.load(FIXTURES / "timing.c")
+    monkeypatch.setattr(m3._session.core.debug, "counter", Counter("cycles"))  # QEMU's DWT reads 0
+    with pytest.raises(hil.Unsupported, match="does not advance"):
+        fw.add.measure(1, 2)
+    with pytest.raises(hil.Unsupported, match="does not advance"), m3.budget(cycles=1):
+        fw.count_down(1000)
+
+
+def test_without_icount_there_is_no_clock():
+    target = find_target("qemu-cortex-m3")
+    with hil.connect(replace(target, qemu=replace(target.qemu, icount=False))) as device:
+        fw = device.load(FIXTURES / "timing.c")
+        with pytest.raises(hil.Unsupported, match="icount"):
+            fw.add.measure(1, 2)
+        assert fw.add(1, 2) == 3
