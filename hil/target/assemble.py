@@ -21,7 +21,7 @@ _REQUIRED_KEY = {
     "pyocd": ("chip", "nrf52840"),
     "gdb": ("address", "127.0.0.1:3333"),
 }
-_REQUIRED_REGIONS = {"host": ("flash", "ram"), "qemu": ("flash", "ram"), "pyocd": ()}
+_REQUIRED_REGIONS = {"host": ("flash", "ram"), "qemu": ("flash", "ram"), "pyocd": (), "gdb": ()}
 # Attributes carry their unit in their name; in a file the value carries it.
 _ATTRIBUTES = {
     "frequency": "frequency_hz",
