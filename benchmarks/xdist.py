@@ -45,7 +45,7 @@ def run(repeats: int = 3) -> dict[str, float]:
         folder = Path(name)
         (folder / "churn.c").write_text(_KERNEL)
         (folder / "test_churn.py").write_text(_SUITE)
-        _time_pytest(folder, "test_churn.py::test_churn[qemu-cortex-m3-0]")
+        _time_pytest(folder, "test_churn.py::test_churn[0-qemu-cortex-m3]")
         # Alternating spreads a change in the machine's load over both.
         times = [(_time_pytest(folder), _time_pytest(folder, "-n", "2")) for _ in range(repeats)]
     one, two = map(statistics.median, zip(*times, strict=True))

@@ -141,6 +141,11 @@ def test_a_core_without_its_fpu(load):
     assert not {"fpu", "fpu-double", "mve"} & target.features
 
 
+@pytest.mark.parametrize("text", [BOARD, "backend: gdb\ncpu: m4\ngdb: {address: 3333}"])
+def test_the_memory_map_may_be_left_to_the_debugger(load, text):
+    assert load(text).memory == {}
+
+
 def test_defines_as_a_list(load):
     defines = load(M3 + "build: {defines: [NDEBUG, TAPS=8, EMPTY=]}").build.defines
     assert defines == {"NDEBUG": None, "TAPS": "8", "EMPTY": ""}
