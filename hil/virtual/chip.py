@@ -109,6 +109,16 @@ class Chip:
         elif address not in FICR:  # the APB has no byte lanes
             self._peripheral(address).write(address & 0xFFC, value << 8 * (address & 3) & WORD)
 
+    def plain_memory(self, address: int, size: int, writing: bool) -> memoryview | None:
+        """The range itself, if accessing it at once is the same as doing so word by word."""
+        if address in RAM and address + size <= RAM.stop and not self.ram.faults:
+            if writing:
+                self.core.engine.code_changed(address, size)
+            return memoryview(self.ram.cells)[address - RAM.start :][:size]
+        if address + size <= FLASH.stop and not writing:
+            return memoryview(self.flash.code)[address : address + size]
+        return None
+
     def _peripheral(self, address: int) -> Registers | Flash:
         if address not in _APB and address not in _GPIO:
             raise BusError

@@ -125,6 +125,13 @@ class Probe:
     def _block(self, body: bytes) -> bytes:
         count, request = struct.unpack_from("<xHB", body)
         values = [None] * count if request & _READ else struct.unpack_from(f"<{count}I", body, 4)
+        if request & _AP and not self._trouble:
+            memory = self._port.burst(request & _REGISTER, 4 * count, writing=not request & _READ)
+            if memory is not None and request & _READ:
+                return struct.pack("<HB", count, swd.OK) + memory
+            if memory is not None:
+                memory[:] = body[4 : 4 + 4 * count]
+                return struct.pack("<HB", count, swd.OK)
         data, done, ack = bytearray(), 0, swd.OK
         try:
             for value in values:

@@ -76,6 +76,18 @@ class DebugPort:
         self._last_read = result
         return result
 
+    def burst(self, register: int, size: int, writing: bool) -> memoryview | None:
+        """A short cut for a run of AP transfers that would all reach plain memory: that memory, else None."""
+        is_ready = self._identified and self._ctrl_stat & (_POWER_REQUESTS | _STICKYERR) == _POWER_REQUESTS
+        is_sequential = self._select & 0xFF0000F0 | register == _DRW and self._csw & 0x37 == 0x12
+        if not (is_ready and is_sequential) or self._chip.protected or self._tar & 3:
+            return None
+        if (self._tar & _WRAP) + size > _WRAP + 1:
+            return None
+        if (memory := self._chip.plain_memory(self._tar, size, writing)) is not None:
+            self._tar = self._tar & ~_WRAP | self._tar + size & _WRAP
+        return memory
+
     def _dp(self, register: int, value: int | None) -> int:
         if value is None:
             acknowledged = self._ctrl_stat | (self._ctrl_stat & _POWER_REQUESTS) << 1

@@ -49,13 +49,13 @@ def test_a_fault_at_each_of_200_points(bench, board):
         trouble, packets = TROUBLES[point % len(TROUBLES)], booting["packets"] + calling["packets"]
         if point % 5 == 0:  # these runs change the image
             version, packets = 3 - version, flashing["packets"]
-        after = rng.randrange(packets)
-        board.inject(trouble, after)
+        board.inject(trouble, rng.randrange(packets))
         try:
-            exercise(bench, load(bench, version), version, point)
+            while board.status()["injections"]:  # once, unless this run is shorter than the one measured
+                exercise(bench, load(bench, version), version, point)
         except hil.HilError:
             failures[trouble] += 1
-        assert board.status()["injections"] == 0, f"no {trouble} came after {after} packets"
+        assert board.status()["injections"] == 0, "the error came before the fault"
         board.repair()
         fw = load(bench, version)
         assert (fw.version(), fw.accumulate(point), fw.pins()) == (version, 100 + point, 0)

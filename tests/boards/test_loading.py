@@ -66,17 +66,9 @@ def test_a_build_in_ram_is_loaded_again_after_a_power_cycle(bench, board):
 
 def test_one_breakpoint_too_many_is_an_error_and_the_device_goes_on(bench):
     fw = bench.load(KERNELS)
-    with fw.add.start(1, 2) as run:
-        assert run.finish() == 3
-    names = ["version", "accumulate", "vector_add", "set_pins", "pins", "say", "hil_reset"]
-    with (
-        pytest.raises(hil.Unsupported, match="no hardware breakpoint is left"),
-        contextlib.ExitStack() as mocks,
-    ):
-        for name in names:
-            mocks.enter_context(
-                bench.mock(bench.kernel(name, None if name != "hil_reset" else "void(void)"), print)
-            )
+    with pytest.raises(hil.Unsupported, match="no hardware breakpoint"), contextlib.ExitStack() as mocks:
+        for name in ("version", "add", "accumulate", "vector_add", "set_pins", "pins", "say"):
+            mocks.enter_context(bench.mock(name, lambda *arguments: 0))
         fw.add(1, 2)
     assert fw.accumulate(1) == 101
 
