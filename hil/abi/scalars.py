@@ -58,6 +58,8 @@ def to_int(ctype: IntType, value: Any, what: str, bits: int | None = None) -> in
     if isinstance(ctype, PromotedInt):
         ctype = ctype.declared
     try:
+        if isinstance(value, np.ndarray):
+            value = value[()]  # a masked one is then no longer an integer
         number = int(value) if isinstance(value, np.bool_) else operator.index(value)
     except TypeError:
         hint = "pass an int"
@@ -104,7 +106,7 @@ def pack_float(ctype: FloatType, value: Any, what: str) -> bytes:
             value = value[()]
         if isinstance(value, np.floating) and value.itemsize == ctype.size:
             return value.tobytes()  # a detour through double would quieten a signalling NaN
-        if not isinstance(value, numbers.Real | np.bool_):
+        if not isinstance(value, numbers.Real | np.bool_) or isinstance(value, np.timedelta64):
             raise ArgumentError(f"{what}={show(value)} is not a real number, as {ctype.name} needs")
     try:
         number = float(value)

@@ -123,8 +123,8 @@ def with_room_for(struct: StructType, members: Mapping[Any, Any]) -> StructType:
         count = len(value) if _is_sequence(value) else 0
     array = replace(last.type, count=count, size=count * last.type.element.size)
     grown = (*struct.members[:-1], replace(last, type=array))
-    changes = {"size": max(struct.size, last.offset + array.size), "load_members": lambda: grown}
-    return ExtendedStruct(**vars(struct) | changes | {"declared": struct})
+    size = max(struct.size, last.offset + array.size)
+    return ExtendedStruct(**vars(replace(struct, size=size, load_members=lambda: grown)), declared=struct)
 
 
 def _is_sequence(value: object) -> bool:
@@ -135,7 +135,7 @@ def _pack_array(ctype: ArrayType, value: Any, what: str, on_pointer: OnPointer) 
     element, shape = innermost(ctype)
     if isinstance(value, str | bytes | bytearray) and is_byte(ctype.element):
         return _pack_text(ctype, value, what)
-    if not _is_sequence(value) or isinstance(value, str):
+    if not _is_sequence(value) or isinstance(value, str | bytes | bytearray):
         raise ArgumentError(
             f"{what}={show(value)} is not an array, as {ctype.name} needs; pass a list or an array"
         )
@@ -254,6 +254,12 @@ class Record:
             f"this {self._type.name} is a read-only copy, so {name!r} cannot be set; "
             "change dict(value) instead"
         )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a record has no attribute {name!r}; read a member as value[{name!r}]")
+
+    def __deepcopy__(self, memo: object) -> Record:
+        return self  # it never changes, and its pointers refer to a device
 
     def __contains__(self, name: object) -> bool:
         return name in named_members(self._type)

@@ -30,6 +30,8 @@ def put(session: Session, value: object, region: str | None, align: int | None) 
             f"device.put takes a NumPy array, bytes or a str; a {type(value).__name__} has no C type, "
             "so use np.array(value, dtype)"
         )
+    if isinstance(value, np.ma.MaskedArray):
+        raise ArgumentError("device.put: C cannot see the mask of a masked array; pass `.filled(value)`")
     array = np.asarray(value)
     dtype = _device_dtype(array.dtype)
     return _buffer(session, array.shape, dtype, array.astype(dtype, copy=False).tobytes(), region, align)

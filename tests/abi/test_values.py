@@ -1,5 +1,6 @@
 """Python values to C bytes and back: the right value or a refusal."""
 
+import copy
 import enum
 import math
 import struct
@@ -49,7 +50,10 @@ def test_the_wording_of_a_range_error():
     assert str(error.value) == "motor_set(): duty=300 does not fit uint8_t (0..255); pass a smaller value"
 
 
-@pytest.mark.parametrize("value", [1.0, np.float32(1), "1", b"1", None, [1], np.array([1]), 1j, Fraction(1)])
+@pytest.mark.parametrize(
+    "value",
+    [1.0, np.float32(1), "1", b"1", None, [1], np.array([1]), np.ma.array(1, mask=True), 1j, Fraction(1)],
+)
 def test_only_integers_are_integers(value):
     with pytest.raises(ArgumentError, match="is not an integer"):
         put(plain("int"), value)
@@ -88,7 +92,7 @@ def test_floats_round_as_numpy_does_but_never_to_infinity(value, names):
 
 def test_any_real_number_is_a_float():
     assert {put(plain("float"), x) for x in (2, 2.0, np.int8(2), Fraction(2), np.array(2.0))} == {b"\0\0\0@"}
-    for value in (1j, np.complex64(1), "1.0", None, [1.0], 10**400):
+    for value in (1j, np.complex64(1), "1.0", None, [1.0], np.timedelta64(1, "s"), 10**400):
         with pytest.raises(ArgumentError):
             put(plain("double"), value)
 
@@ -126,6 +130,7 @@ def test_a_nested_dict(c):
         ({"name": "eight ch"}, "9 bytes with its NUL, but char.8. holds 8"),
         ({"name": "\ud800"}, "not valid UTF-8"),
         ({"key": b"abc"}, "3 bytes, but uint8_t.4. holds 4"),
+        ({"grid": [b"abc", b"def"]}, "not an array"),
         ({"key": 0}, "not an array"),
         ({"grid": [[1, 2, 3]]}, "x.grid has 1 elements"),
         ({"grid": np.zeros((3, 2), int)}, r"has shape \(3, 2\), but needs \(2, 3\)"),
@@ -198,6 +203,9 @@ def test_a_record_reads_compares_and_goes_back(c):
 def test_a_record_is_read_only_and_has_no_attributes(c):
     record = get(c("struct user"), USER_BYTES)
     assert [name for name in dir(record) if not name.startswith("_")] == []
+    assert copy.deepcopy(record) == record
+    with pytest.raises(AttributeError, match=r"value\['name'\]"):
+        record.name  # noqa: B018
     with pytest.raises(ArgumentError, match="read-only"):
         record["name"] = "bob"
     with pytest.raises(ValueError, match="read-only"):

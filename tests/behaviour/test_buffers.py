@@ -91,6 +91,8 @@ def test_bad_allocations(fw, device):
     for shape, dtype in [(-1, np.uint8), (1.5, np.uint8), (1, object), (1, "nonsense")]:
         with pytest.raises(hil.ArgumentError):
             device.alloc(shape, dtype)
+    with pytest.raises(hil.ArgumentError, match="mask"):
+        device.put(np.ma.array([1, 2], mask=[0, 1]))
     with pytest.raises(hil.OutOfMemory):
         device.alloc(1 << 31, np.uint8)
     assert fw.negate(1) == -1
