@@ -10,8 +10,9 @@ uint8_t block[1 << 20];
 __attribute__((section(".start"))) void start(void)
 {
 #ifdef CHECK
+    int passed = CHECK;
     register uint32_t operation __asm__("r0") = 0x18; /* SYS_EXIT */
-    register uint32_t reason __asm__("r1") = CHECK ? 0x20026 : 0x20023;
+    register uint32_t reason __asm__("r1") = passed ? 0x20026 : 0x20023;
     __asm__ volatile("bkpt 0xab" ::"r"(operation), "r"(reason));
 #endif
     for (;;) {

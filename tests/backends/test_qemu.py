@@ -109,6 +109,17 @@ def test_a_store_that_faults_is_undone():
         assert call(backend, fw, fw.add, 1, 2) == 3
 
 
+def test_a_peripheral_write_with_pc_in_ram_that_cannot_execute(qemu):
+    boot(qemu)
+    qemu.write(
+        0xE000ED9C, word(SCRATCH | 0x10) + word(1 << 28 | 3 << 24 | 9 << 1 | 1)
+    )  # 1 KiB, execute-never
+    qemu.write(0xE000ED94, word(5))
+    qemu.jump(SCRATCH)
+    qemu.write(0x40001008, word(5))
+    assert (qemu.read(0x40001008, 4), qemu.read_registers(["pc"])) == (word(5), {"pc": SCRATCH})
+
+
 def test_code_that_a_stray_store_changed_is_restored(qemu):
     fw = boot(qemu)
     call(qemu, fw, fw.store, 4, 0xDEADBEEF)

@@ -52,7 +52,7 @@ class QemuCore(Core):
         super().__init__(client, target)
         #: How many instructions of ours the core has run.
         self.borrowed = 0
-        self._may_sleep = False
+        self._may_sleep = self._is_undoing = False
         self._map = self._read_map()
         self._is_mainline = target.architecture not in ("armv6-m", "armv8-m.base")
 
@@ -139,7 +139,13 @@ class QemuCore(Core):
         with self._registers_kept("r0", *inputs):
             if self._step_borrowed(code, inputs) + len(code) == self.get("pc"):
                 return self.get("r0")
-            self.leave_exception()
+            if self._is_undoing:
+                raise self.client.transport.fail("cannot run code even in the fault handler; check the MPU")
+            self._is_undoing = True
+            try:
+                self.leave_exception()
+            finally:
+                self._is_undoing = False
             return None
 
     def leave_exception(self, *, privileged: bool = False) -> None:
@@ -209,9 +215,10 @@ class QemuCore(Core):
         return site
 
     def _find_site(self, size: int) -> tuple[int, bytes]:
-        """Where the core can execute: at pc, unless that is nowhere, or in a page that the MPU hides."""
+        """Where the core can execute. An MPU may hide a page of flash from us, and often forbids RAM."""
         pc, flash = self.get("pc"), self.target.memory["flash"]
-        for site in (pc, pc + _PAGE & -_PAGE, flash.origin, flash.origin + _PAGE):
+        sites = (pc, pc + _PAGE & -_PAGE, flash.origin, flash.origin + _PAGE)
+        for site in sorted(sites, key=lambda site: not flash.contains(site, size)):
             if self.kind_of(site, size) in (Kind.RAM, Kind.ROM) and (
                 original := self.client.read(site, size)
             ):
