@@ -59,20 +59,23 @@ def _at_place(target: Target, coordinator: str, place: str, resources: list[dict
         pyocd=replace(target.pyocd, probe=f"remote:{debugger['endpoint']}"),
         gdb=replace(target.gdb, address=debugger["endpoint"]),
     )
-    stated = target.serial
-    if not (stated and stated.port) and (port := _pick(resources, "NetworkSerialPort", "console", place)):
-        # ser2net, which labgrid runs, does not acknowledge changes to the modem lines.
-        url = "socket://{}" if port["protocol"] == "raw" else "rfc2217://{}?ign_set_control"
-        baud = stated.baud if stated else port["speed"] or SerialSettings.baud
-        target = replace(target, serial=SerialSettings(url.format(port["endpoint"]), baud))
-    elif stated and not stated.port:
-        raise DeviceUnavailable(
-            f"the labgrid place {place} has no serial port; export one, or remove 'serial'"
+    if not target.serial or target.serial.port in ("", "probe"):  # the probe is not on our USB
+        target = replace(
+            target, serial=_serial(_pick(resources, "NetworkSerialPort", "console", place), target)
         )
     if not target.power and any(resource["cls"].endswith(_POWER_CLASSES) for resource in resources):
         client = (sys.executable, "-P", "-m", "labgrid.remote.client", "-x", coordinator, "-p", place)
         target = replace(target, power=PowerSettings(command=(*client, "power", "cycle")))
     return target
+
+
+def _serial(port: dict[str, Any] | None, target: Target) -> SerialSettings | None:
+    if not port:
+        return None
+    # ser2net, which labgrid runs, does not acknowledge changes to the modem lines.
+    url = "socket://{}" if port["protocol"] == "raw" else "rfc2217://{}?ign_set_control"
+    baud = target.serial.baud if target.serial else port["speed"] or SerialSettings.baud
+    return SerialSettings(url.format(port["endpoint"]), baud)
 
 
 def _pick(resources: list[dict[str, Any]], cls: str, name: str, place: str) -> dict[str, Any] | None:

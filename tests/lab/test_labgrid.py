@@ -143,7 +143,7 @@ class Lab:
 
     def target(self, choice, more=""):
         path = self.folder / "lab.yaml"
-        path.write_text(NRF + f"labgrid: {{coordinator: '{self.address}', {choice}}}\n{more}")
+        path.write_text(f"extends: nrf52840-dk\nlabgrid: {{coordinator: '{self.address}', {choice}}}\n{more}")
         return path
 
 
