@@ -118,7 +118,13 @@ class Meter:
                 "measure or bound a single call on QEMU, or one that does not reach Python"
             )
         outer, self._held_at = self._held_at, self._executed()
+        # Calls that Python makes meanwhile run below this one, where they would spoil the paint.
+        memory, bottom = self._session.memory, self._session.core.workspace.stack.origin
+        below = self._debug.read_registers(["sp"])["sp"] - bottom if self._paints else 0
+        paint = memory.read(bottom, below) if 0 < below <= self._session.core.workspace.stack.size else b""
         yield
+        if paint:
+            memory.write(bottom, paint)
         self._excluded = (self._debug.executed() or 0) - self._held_at
         self._held_at = outer
 
