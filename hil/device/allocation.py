@@ -43,7 +43,7 @@ def alloc(
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
         dtype = np.dtype(dtype)
-    except TypeError as error:
+    except (TypeError, ValueError, SyntaxError) as error:
         raise ArgumentError(f"device.alloc({shape!r}, {dtype!r}): {error}") from None
     if any(size < 0 for size in sizes):
         raise ArgumentError(f"device.alloc: the shape {shape} is negative")
@@ -87,10 +87,12 @@ def _buffer(
     region: str | None,
     align: int | None,
 ) -> Buffer:
-    if align is not None and (not isinstance(align, int) or align < 1 or align & (align - 1)):
+    if align is not None and (not isinstance(align, int | np.integer) or align < 1 or align & (align - 1)):
         raise ArgumentError(f"align={align!r} must be a power of two")
+    if not isinstance(region, str | None):
+        raise ArgumentError(f"region={region!r} must be the name of a region in the target file")
     label = f"the buffer {dtype}[{', '.join(map(str, shape))}]"
-    block = _allocate(session, math.prod(shape) * dtype.itemsize, label, content, region, align or 1)
+    block = _allocate(session, math.prod(shape) * dtype.itemsize, label, content, region, int(align or 1))
     return Buffer(Place(session, block, block.address, untyped(shape, dtype), label), shape, dtype)
 
 

@@ -7,6 +7,7 @@ import shlex
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from hil.backends.base import LowLevelDevice
 from hil.build.image import Options
@@ -51,12 +52,15 @@ class Loader:
     ) -> Options:
         if defines is not None and not isinstance(defines, Mapping):
             raise ArgumentError(f"defines={defines!r} must be a dict, such as {{'N': 8, 'NDEBUG': None}}")
-        folders = [include] if isinstance(include, str | os.PathLike) else include
+        try:
+            flags = shlex.split(cflags) if isinstance(cflags, str) else cflags
+        except ValueError as error:
+            raise ArgumentError(f"cflags={cflags!r} cannot be split: {error}; pass a list") from None
         return Options(
-            cflags=tuple(shlex.split(cflags) if isinstance(cflags, str) else cflags),
+            cflags=_texts(flags, "cflags"),
             defines={name: _macro(value) for name, value in (defines or {}).items()},
-            include=tuple(map(self._path, folders)),
-            mocks=(mocks,) if isinstance(mocks, str) else tuple(mocks),
+            include=tuple(map(self._path, _texts(include, "include"))),
+            mocks=_texts(mocks, "mocks"),
         )
 
     def describe(self, files: Sequence[Path], options: Options, ready: str | None, ram: bool) -> Firmware:
@@ -99,6 +103,14 @@ def _is_linked(file: Path) -> bool:
     return suffix not in _SOURCE_SUFFIXES and (
         suffix in (*RAW_SUFFIXES, ".elf", ".axf") or is_linked_elf(file)
     )
+
+
+def _texts(given: object, what: str) -> tuple[str, ...]:
+    """One string or path, or several."""
+    items: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        raise ArgumentError(f"{what}={given!r} must be a string or a list of strings")
+    return tuple(os.fspath(item) for item in items)
 
 
 def _macro(value: object) -> str | None:
