@@ -1,9 +1,14 @@
-"""Our allocations on the device during one boot, with their guards and poison."""
+"""Our allocations on the device during one boot, with their guards and poison.
+
+A request checks the guards of the buffers that there were when it began, by the table as it was then. So what
+is freed in the middle of one, from a mock or at a breakpoint, stays in place until the request has ended.
+"""
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from hil.device import wire
 from hil.device.heap import Heap
@@ -22,7 +27,7 @@ _FIRST_TABLE_SIZE = 4
 class Block(Lease):
     """A lasting allocation: `size` bytes at `address`, with `width` guard bytes at each end."""
 
-    __slots__ = ("address", "label", "last_written", "pattern", "region", "size", "slot", "width")
+    __slots__ = ("address", "born_in", "label", "last_written", "pattern", "region", "size", "slot", "width")
 
     def __init__(
         self, boot: Lease, address: int, size: int, width: int, label: str, region: str | None
@@ -35,6 +40,7 @@ class Block(Lease):
         self.region = region
         self.pattern = 0
         self.slot = -1  # in the guard table
+        self.born_in: Lease | None = None  # the innermost request that was under way
         #: What we last put in the whole block, for locating a write into a `const` argument.
         self.last_written: bytes | None = None
 
@@ -51,6 +57,7 @@ class Arena:
         boot: Lease,
         regions: Mapping[str, Region],
         find_free: Callable[[Region], Region],
+        calls: Callable[[], Sequence[Lease]],
     ) -> None:
         self.heap = Heap(
             (wire.round_up(region.origin), region.end & -wire.ALIGN) for region in workspace.free_ram
@@ -66,6 +73,9 @@ class Arena:
         self._boot = boot
         self._regions = regions
         self._find_free = find_free
+        self._calls = calls
+        self._addresses: list[int] = []  # of the blocks, in order
+        self._postponed: list[Callable[[], None]] = []
         self._heaps: dict[str | None, Heap] = {None: self.heap}
         self._table_size = 0
         self._patterns = itertools.cycle(_BUFFER_PATTERNS)
@@ -83,6 +93,7 @@ class Arena:
         if start is None:
             raise self.no_room(label, size, heap)
         block.address = start + width
+        block.born_in = next(reversed(self._calls()), None)
         self._adopt(block, content)
         return block
 
@@ -90,6 +101,19 @@ class Arena:
         block.end(f"{block.label} has been freed")
         block.last_written = None
         del self.blocks[block.address]
+        del self._addresses[bisect.bisect_left(self._addresses, block.address)]
+        if (calls := self._calls()) and calls[-1] is not block.born_in:
+            self._postponed.append(lambda: self._release(block))
+        else:
+            self._release(block)
+
+    def block_at(self, address: int) -> Block | None:
+        """The block that a pointer is into, or just past."""
+        index = bisect.bisect(self._addresses, address)
+        block = self.blocks[self._addresses[index - 1]] if index else None
+        return block if block is not None and address <= block.address + block.size else None
+
+    def _release(self, block: Block) -> None:
         if block.width:
             last = self.guarded.pop()
             if last is not block:
@@ -135,6 +159,8 @@ class Arena:
         """Poison the previous call's arguments now, since something other than a request comes next."""
         if self.spent is not None:
             self._memory.fill(*self.hand_over_spent(), wire.POISON)
+        while self._postponed and not self._calls():
+            self._postponed.pop()()
 
     def write_guards(self, block: Block) -> None:
         guard = bytes([block.pattern]) * block.width
@@ -158,6 +184,7 @@ class Arena:
         elif block.width:
             self._memory.fill(block.address, block.size, wire.POISON)
         self.blocks[block.address] = block
+        bisect.insort(self._addresses, block.address)
         if block.width:
             block.pattern, block.slot = next(self._patterns), len(self.guarded)
             self.guarded.append(block)
@@ -174,7 +201,9 @@ class Arena:
             raise self.no_room("the table of guards", size * wire.GUARD.size, self.heap)
         self._memory.write(table, self.encode_table())
         if self.table:
-            self.heap.give(self.table, self._table_size * wire.GUARD.size)
+            old = self.table, self._table_size * wire.GUARD.size
+            self._postponed.append(lambda: self.heap.give(*old))
+            self.settle()
         self.table, self._table_size = table, size
 
     def _heap_for(self, name: str | None) -> Heap:

@@ -9,7 +9,7 @@ from hil.device.core import Core
 from hil.device.firmware import Firmware
 from hil.device.flow import Derailed, Why
 from hil.device.foreign import first_vectors
-from hil.device.privilege import write_word
+from hil.device.privilege import read_word, write_word
 from hil.errors import BuildError, SymbolError
 from hil.symbols.elf import ElfFile
 
@@ -54,6 +54,22 @@ def verify(core: Core, firmware: Firmware) -> None:
                 f"the device does not hold {firmware.name}: it differs at {at:#010x}; "
                 "give the ELF file that was flashed, or `load` this one"
             )
+
+
+def check_running(core: Core, firmware: Firmware) -> None:
+    """Flash may hold the firmware in a slot that is idle, while another image runs."""
+    debug = core.flow.debug
+    flash, pc = debug.target.memory.get("flash"), debug.read_registers(["pc"])["pc"]
+    if flash is None or not flash.contains(pc):
+        return
+    # The core may stand in a boot loader's service, on behalf of the firmware whose vectors are in force.
+    vectors = -1 if debug.target.cpu == "cortex-m0" else read_word(debug, _VTOR)
+    in_own_code = any(0 <= pc - address < len(data) for address, data in firmware.chunks)
+    if not in_own_code and all(elf.vector_table != vectors for elf in firmware.elves):
+        raise BuildError(
+            f"the device holds {firmware.name}, but runs other code, at {pc:#010x}; give the files of the "
+            "image that runs, with those of its boot loader or radio stack, or `load` this one"
+        )
 
 
 def watch(core: Core, firmware: Firmware) -> None:

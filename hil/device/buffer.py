@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,19 +18,18 @@ from hil.device.views import Place, View
 from hil.errors import ArgumentError
 from hil.symbols.types import ArrayType, CType
 
-if TYPE_CHECKING:
-    pass
-
 __tracebackhide__ = True
 
 
 class Buffer(View):
     """An array on the device. Contiguous slices are live views too, and can be passed to C."""
 
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
     def __init__(self, place: Place, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(place)
-        self.shape = shape
-        self.dtype = dtype
+        vars(self).update(shape=shape, dtype=dtype)
 
     def read(self) -> Array:
         """A copy."""
@@ -42,7 +41,7 @@ class Buffer(View):
     def write(self, value: object) -> None:
         """Store an array of the same shape, or fill with one value."""
         if isinstance(self._place.type, ArrayType) and not isinstance(
-            value, np.ndarray | np.generic | int | float
+            value, np.ndarray | np.generic | int | float | complex
         ):
             self._place.write(value)  # dicts, pointers and strings need the C type
         else:
@@ -84,7 +83,7 @@ class Buffer(View):
 
     def __iter__(self) -> Iterator[Any]:
         if len(self.shape) == 1 and self.dtype.kind in "bifc":
-            return iter(self.tolist())
+            return iter(list(self.tolist()))
         return (self[index] for index in range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -128,7 +127,7 @@ class Buffer(View):
     def _index(self, array: Array, key: Any) -> Any:
         try:
             return array[key]
-        except (IndexError, ValueError, KeyError) as error:
+        except (IndexError, ValueError, KeyError, TypeError) as error:
             raise _BadIndex(f"{self!r}[{key!r}]: {error}") from None
 
     def _narrow(self, key: Any) -> Buffer | None:
@@ -143,7 +142,7 @@ class Buffer(View):
                 if not -length <= index < length:
                     raise _BadIndex(f"index {index} is outside {self!r}")
                 start, shape = operator.index(index) % length, inner
-            elif isinstance(index, slice) and index.step in (None, 1) and position == len(keys) - 1:
+            elif _is_range(index) and position == len(keys) - 1:
                 start, stop, _ = index.indices(length)
                 shape = (max(0, stop - start), *inner)
             else:
@@ -169,6 +168,14 @@ class Buffer(View):
             if values.compatible(element, target):
                 return
         values.check_elements(target, self.dtype, what)
+
+
+def _is_range(index: object) -> bool:
+    return (
+        isinstance(index, slice)
+        and index.step in (None, 1)
+        and all(end is None or isinstance(end, int | np.integer) for end in (index.start, index.stop))
+    )
 
 
 class _BadIndex(ArgumentError, IndexError):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import numbers
 import re
 import time
 from collections.abc import Callable
@@ -28,13 +30,13 @@ class Console:
     @property
     def text(self) -> str:
         """All output, consumed or not, up to the last 4 MiB. Bytes that are not UTF-8 show as U+FFFD."""
-        return self._collect().decode(errors="replace")
+        return self._since_boot().decode(errors="replace")
 
     def read(self, n: int | None = None) -> bytes:
         """Consume up to `n` bytes of what has arrived; by default all. It does not run the firmware."""
-        if n is not None and n < 0:
-            raise ArgumentError(f"cannot read {n} bytes from the console")
-        data, output = self._collect(), self._session.output
+        if n is not None and (not isinstance(n, numbers.Integral) or n < 0):
+            raise ArgumentError(f"cannot read {n!r} bytes from the console")
+        data, output = self._since_boot(), self._session.output
         taken = bytes(data[output.consumed :][:n])
         output.consumed += len(taken)
         return taken
@@ -42,6 +44,10 @@ class Console:
     def expect(self, pattern: str | bytes | re.Pattern[Any], timeout_s: float | None = None) -> re.Match[Any]:
         """Run the firmware until it has printed literal text or a compiled regex, and consume through it."""
         session, output = self._session, self._session.output
+        if not isinstance(pattern, str | bytes | re.Pattern):
+            raise ArgumentError(f"console.expect takes text, bytes or a compiled regex, not {pattern!r}")
+        if timeout_s is not None and not (isinstance(timeout_s, numbers.Real) and 0 <= timeout_s < math.inf):
+            raise ArgumentError(f"timeout_s must be a finite number of seconds, not {timeout_s!r}")
         regex = pattern if isinstance(pattern, re.Pattern) else re.compile(re.escape(pattern))
         timeout_s = session.core.timeout_s if timeout_s is None else timeout_s
         session.ensure()
@@ -76,6 +82,8 @@ class Console:
 
     def write(self, data: str | bytes) -> None:
         """Send input, running the firmware while it takes it."""
+        if not isinstance(data, str | bytes | bytearray | memoryview):
+            raise ArgumentError(f"console.write takes text or bytes, not {data!r}")
         session = self._session
         session.ensure()
         rest = data.encode() if isinstance(data, str) else bytes(data)
@@ -105,6 +113,12 @@ class Console:
     def _listen(self, duration_s: float) -> None:
         self._session.ensure()
         self._run("running", lambda: True, duration_s)
+
+    def _since_boot(self) -> bytearray:
+        """A test's boot is lazy, and what it prints must not be missed. A failed boot's output stays."""
+        if self._session.output.awaits_boot and self._session.current():
+            self._session.ensure()
+        return self._collect()
 
     def _collect(self) -> bytearray:
         # What has arrived is worth most when the device is lost.

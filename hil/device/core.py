@@ -19,12 +19,15 @@ from hil.backends.base import DebugDevice, LowLevelDevice
 from hil.device import wire
 from hil.device.breakpoints import Breakpoints
 from hil.device.flow import Derailed, Flow, Why
+from hil.device.lifetime import Lease
 from hil.device.privilege import allow_execution, gain_privilege
 from hil.device.workspace import Workspace
-from hil.errors import HilError, Unsupported
+from hil.errors import HilError, OutOfMemory, Unsupported
 
 DEFAULT_TIMEOUT_S = 10.0
 _RED_ZONE = 128  # System V x86-64 lets a leaf function use this much below its stack pointer
+_MOST_LEVELS = 16
+_LEAST_STACK = 384  # for the runtime's own frames, above the canary
 _CONTROL_TIMEOUT_S = 5.0  # the runtime's own chores must not fail under a user's tight timeout
 
 
@@ -35,6 +38,18 @@ class Level:
     on_our_stack: bool = True
     entered: bool = False
     busy: bool = False
+    stack_top: int = 0
+    #: Lasts as long as the request that it is busy with. Made on demand, by `Session.calls`.
+    call: Lease | None = None
+
+    def rest(self) -> None:
+        self.busy = False
+        if self.call is not None:
+            self.call.end(
+                "this belonged to a call that has ended; read its arguments and locals while it is stopped, "
+                "or inside the mock"
+            )
+            self.call = None
 
 
 class Core:
@@ -109,7 +124,7 @@ class Core:
         timeout_s = max(self.timeout_s, _CONTROL_TIMEOUT_S) if chore else self.timeout_s
         if self.debug is None:
             self.backend.execute(self._announce(request), self.workspace.parked, timeout_s)
-            self.levels[-1].busy = False
+            self.levels[-1].rest()
             return self.backend.read(request, reply_size)
         if not stay:
             self.launch(request)
@@ -143,7 +158,8 @@ class Core:
                 raise Derailed(Why.HALTED)
         finally:
             pollers.remove(self._check_bell)
-        level.busy, self.resident = False, True
+        level.rest()
+        self.resident = True
 
     def quiesce(self) -> None:
         """Have the core halted, so that the debug port can be used."""
@@ -190,7 +206,7 @@ class Core:
         in_handler = registers.get("xpsr", 0) & 0x1FF
         if in_handler or not level.on_our_stack or not self.workspace.stack.contains(registers["sp"]):
             return False
-        level.busy = False
+        level.rest()
         self.chore(wire.Op.NOTHING)
         return True
 
@@ -210,13 +226,19 @@ class Core:
                 top = sp - _RED_ZONE
             elif self.levels:  # an outer call has our stack, and this is a handler or another thread
                 top, limit, level.on_our_stack = sp - _RED_ZONE, 0, False
+            if len(self.levels) == _MOST_LEVELS or (self.levels and top - limit < _LEAST_STACK):
+                raise OutOfMemory(
+                    f"there is no room for a call inside {len(self.levels)} unfinished ones. Does a mock "
+                    "call the function that it replaces, or is a `start` never finished?"
+                )
             if debug.target.is_cortex_m and not self.pristine:
                 level.privileged = gain_privilege(debug, level.undo)
                 if workspace.code_in_ram and level.privileged:
                     allow_execution(debug, workspace.code, level.undo)
             # Undone first: pc must have left the runtime before its RAM is non-executable again.
             level.undo.callback(debug.restore_context, context)
-        self._write_mailbox(wire.MAILBOX_STACK_TOP, top & -wire.ALIGN, limit)
+        level.stack_top = top & -wire.ALIGN
+        self._write_mailbox(wire.MAILBOX_STACK_TOP, level.stack_top, limit)
         self.levels.append(level)
         self.pristine = False
 
@@ -226,7 +248,7 @@ class Core:
             self._write_mailbox(wire.MAILBOX_REQUEST, request)
             self._announced = request
         level = self.levels[-1]
-        entry = self.workspace.again if level.entered else self.workspace.enter
+        entry: int = self.workspace.again if level.entered else self.workspace.enter
         level.entered = level.busy = True
         return entry
 
@@ -250,7 +272,7 @@ class Core:
             if halt.pc != parked:
                 raise Derailed(Why.HALTED)
             reply = self.backend.read(request, reply_size)
-        level.busy = False
+        level.rest()
         return reply
 
     def _write_mailbox(self, index: int, *values: int) -> None:

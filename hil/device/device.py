@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import numbers
-import operator
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -99,7 +98,7 @@ class Device:
         return Image(module)
 
     def kernel(self, name: str, signature: str | None = None) -> Kernel:
-        """A function with a stated signature: needed without debug information, checked against it otherwise."""
+        """A function with a stated signature, which is checked against any debug information."""
         return names.kernel(self._session, name, signature)
 
     def address_of(self, name: str) -> Pointer:
@@ -167,7 +166,7 @@ class Device:
 
     @functools.cached_property
     def peripherals(self) -> Peripherals:
-        """Registers by their CMSIS-SVD names: `device.peripherals.GPIOA.ODR` reads one, and can be assigned."""
+        """Registers by their CMSIS-SVD names: read or assign `device.peripherals.GPIOA.ODR`."""
         from hil.device.peripherals import Peripherals, load_registers
 
         return Peripherals(self._session, load_registers(self._session))
@@ -213,7 +212,7 @@ class Device:
     def trigger_irq(self, n: int) -> None:
         """Pend external interrupt `n`. It is taken when code next runs."""
         self._session.ensure()
-        drive.trigger_irq(self._session, operator.index(n))
+        drive.trigger_irq(self._session, _natural(n, "the interrupt's number"))
 
     def mock(self, name: str | Kernel, fn: Callable[..., object]) -> contextlib.AbstractContextManager[Mock]:
         """Within the block, `fn` answers the calls of a C function. Its exceptions reach the test."""
@@ -222,10 +221,11 @@ class Device:
                 f"a mock is a callable that gives the result, not {fn!r}; try lambda *args: {fn!r}"
             )
         kernel = name if isinstance(name, Kernel) else self.kernel(name)
+        if kernel._session is not self._session:
+            raise ArgumentError(f"{kernel!r} is on another device, so this one cannot mock it")
         kernel._scope.check()
         kernel._scope.table.check_interceptable(kernel.name)
-        address = kernel.address & ~self.target.is_cortex_m
-        return self._session.interceptor.mock(kernel.name, address, kernel._type, fn)
+        return self._session.interceptor.mock(kernel, fn)
 
     def run_program(self, program: Any, /, *args: object) -> Any:
         """Run a `@hil.program` on the device, and give its result."""

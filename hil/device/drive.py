@@ -23,7 +23,7 @@ _MOST_INTERRUPTS = 496
 def run_until(session: Session, where: Where, when: Condition | None) -> Stop:
     what = f"running until {where}"
     _check_no_call(session, what)
-    goal = Destination.of(session, where)
+    goal = Destination.of(session, where, when)
     with session.running(what) as deadline:
         try:
             stop = run_to(session, goal, when, deadline)
@@ -73,7 +73,7 @@ def trigger_irq(session: Session, number: int) -> None:
     target = session.core.backend.target
     if not target.is_cortex_m:
         raise Unsupported(f"{target.name} has no interrupts; call the handler as a function")
-    if not 0 <= number < _MOST_INTERRUPTS:
+    if number >= _MOST_INTERRUPTS:
         raise ArgumentError(f"{number} is no external interrupt; they count from 0, as CMSIS's IRQn does")
     debug, register, bit = session.core.flow.debug, _NVIC_ISPR + 4 * (number // 32), 1 << number % 32
     with session.doing(f"pending interrupt {number}"):

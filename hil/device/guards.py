@@ -29,11 +29,13 @@ class _Finding:
 
 def const_ranges(references: Sequence[tuple[Reference, str, bool]]) -> list[tuple[int, int, str, Block]]:
     """The buffers that a call gets as const, and in no other way."""
-    writable = {reference._lifetime for reference, _, is_const in references if not is_const}
+    writable = [reference._address for reference, _, is_const in references if not is_const]
     return [
         (reference._address, reference._extent(), what, block)
         for reference, what, _ in references
-        if isinstance(block := reference._lifetime, Block) and block not in writable
+        if isinstance(block := reference._lifetime, Block)
+        and reference._extent()
+        and not any(0 <= address - block.address <= block.size for address in writable)
     ]
 
 

@@ -13,11 +13,12 @@ from hil.backends.base import DebugDevice
 from hil.device import wire
 from hil.device.arguments import lasting_address
 from hil.device.breakpoints import Trap
-from hil.device.pointer import Pointer
-from hil.errors import ArgumentError, OutOfMemory
+from hil.device.pointer import found_on
+from hil.errors import ArgumentError, OutOfMemory, StaleHandle
 from hil.symbols.types import FunctionType, PointerType
 
 if TYPE_CHECKING:
+    from hil.device.kernel import Kernel
     from hil.device.session import Binding, Session
 
 __tracebackhide__ = True
@@ -34,10 +35,15 @@ class Mock:
 
 @dataclass(eq=False)
 class _Mocked:
-    binding: Binding | None
+    kernel: Kernel
+    test: int
     address: int
     trap: Trap
     installed: contextlib.ExitStack
+
+    def applies_to(self, binding: Binding) -> bool:
+        scope = self.kernel._scope
+        return scope in binding.modules or scope.table.elf.digest == binding.table.elf.digest
 
 
 @dataclass(eq=False)
@@ -59,27 +65,32 @@ class Interceptor:
         """A mock lasts as long as its `with` block, through reboots. A callback lasts for one boot."""
         self._callbacks = {}
         for mocked in self._mocks:
-            if mocked.binding is self._session.binding:
+            if self._session.binding and mocked.applies_to(self._session.binding):
                 mocked.installed.enter_context(
                     self._session.core.breakpoints.trapping(mocked.address, mocked.trap)
                 )
 
+    def check_load(self, binding: Binding) -> None:
+        """Other firmware would run its own function, as if the test had no mock."""
+        for mocked in self._mocks:
+            if mocked.test == self._session.test and not mocked.applies_to(binding):
+                raise StaleHandle(
+                    f"the mock of {mocked.kernel.name}() is for {mocked.kernel._scope.name}, "
+                    f"and would not fire in this build of {binding.name}; load first, then mock"
+                )
+
     @contextlib.contextmanager
-    def mock(
-        self, name: str, address: int, ctype: FunctionType, function: Callable[..., object]
-    ) -> Iterator[Mock]:
-        session, mock = self._session, Mock()
+    def mock(self, kernel: Kernel, function: Callable[..., object]) -> Iterator[Mock]:
+        session, mock, name = self._session, Mock(), kernel.name
+        kernel._scope.check()
+        address = kernel.address & ~session.core.backend.target.is_cortex_m
 
         def answer(*args: object) -> object:
             mock.calls.append(args)
             return function(*args)
 
-        mocked = _Mocked(
-            session.binding,
-            address,
-            self._trap(f"the mock of {name}()", ctype, answer),
-            contextlib.ExitStack(),
-        )
+        trap = self._trap(f"the mock of {name}()", kernel._type, answer)
+        mocked = _Mocked(kernel, session.test, address, trap, contextlib.ExitStack())
         with session.doing(f"mocking {name}()"), contextlib.ExitStack() as trial:
             trial.enter_context(session.core.breakpoints.trapping(address, mocked.trap))
             session.core.breakpoints.apply(session.core.flow.debug)
@@ -183,9 +194,7 @@ class _InterceptedCall:
         for slot, data in zip(self._plan.slots, self._plan.arguments(self._frame), strict=True):
             if slot.indirect:
                 data = session.memory.read(int.from_bytes(data, "little"), slot.type.size)
-            result.append(
-                values.unpack(slot.type, data, lambda at, ctype: Pointer(at, ctype, session, session.boot))
-            )
+            result.append(values.unpack(slot.type, data, found_on(session)))
         return result
 
     def answer(self, result: object, what: str) -> None:

@@ -96,11 +96,14 @@ class Module:
         with session.doing(f"loading the module {self.name}"):
             session.arena.settle()
             session.core.quiesce()
-            session.place_code(elf)
+            session.place_module(self.table)
             if elf.machine == "arm":
                 for section in elf.sections:
                     if not section.has_data and section.size:
                         session.memory.fill(section.address, section.size, 0)
         self._present = Lease(session.boot)
+        self._binding.modules.sort(key=lambda module: module is not self)
         if (init := elf.symbol("hil_module_init")) is not None:
             Kernel(self, Function(init.name, init.address, init.size, _INIT))()
+        for snapshot in session.snapshots:
+            snapshot._include(elf)

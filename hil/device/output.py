@@ -26,7 +26,7 @@ class Output:
         self.serial: SerialPort | None = None
         self._core: Core | None = None
         self._rtt: Rtt | None = None
-        self._stale = False
+        self.awaits_boot = False
         self.attach(core)
 
     def attach(self, core: Core) -> None:
@@ -53,7 +53,7 @@ class Output:
         """Nothing printed up to the next boot may be seen again."""
         self.earlier = bytearray() if new_test else (self.earlier + self.data)[-LIMIT:]
         self.data, self.consumed = bytearray(), 0
-        self._stale = True
+        self.awaits_boot = True
 
     def restart(self, firmware: Firmware, *, was_reset: bool) -> None:
         """Between a reset and the boot: what has come so far is old, and nothing new has come yet."""
@@ -63,7 +63,7 @@ class Output:
             self.serial.settle()
         self._drain_streams()
         self.consumed = len(self.data)
-        self._stale = False
+        self.awaits_boot = False
         block = firmware.elves[-1].symbol("_SEGGER_RTT") if firmware.elves else None
         self._rtt = (
             Rtt(core.backend, block.address) if block and firmware.elves[-1].machine == "arm" else None
@@ -73,7 +73,7 @@ class Output:
         core.may_stay = self._rtt is None
 
     def feed(self, data: bytes) -> None:
-        if not data or self._stale:
+        if not data or self.awaits_boot:
             return
         self.data += data
         self.arrivals += 1
@@ -89,7 +89,7 @@ class Output:
 
     def collect(self) -> None:
         """While it does not: fetch all that is on its way."""
-        if self._stale:
+        if self.awaits_boot:
             return
         if self.serial is not None:
             self.serial.settle()

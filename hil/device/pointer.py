@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,7 +12,7 @@ from hil.abi.signature import array_of
 from hil.abi.values import compatible, encode_text
 from hil.device.cstring import LONGEST_STRING, read_string
 from hil.device.lifetime import Lifetime
-from hil.device.reference import Reference
+from hil.device.reference import Reference, refuse_attribute
 from hil.errors import ArgumentError
 from hil.symbols.types import ArrayType, CType, FunctionType, IntType, PointerType, StructType, VoidType
 from hil.vm.types import PointerBase
@@ -36,18 +36,20 @@ class Pointer(int, Reference, PointerBase):
 
     def __new__(cls, address: int, ctype: PointerType, session: Session, lifetime: Lifetime) -> Self:
         self = super().__new__(cls, address)
-        self._address, self._type, self._session, self._lifetime = address, ctype, session, lifetime
+        vars(self).update(_address=address, _type=ctype, _session=session, _lifetime=lifetime)
         return self
 
     def read(self, count: int | None = None) -> Any:
         """One value, or an array of `count`. A `void *` reads bytes."""
-        if count is not None and operator.index(count) < 0:
-            raise ArgumentError(f"cannot read {count} elements through {self!r}")
-        return self._place(count).read()
+        if count is not None and (not isinstance(count, numbers.Integral) or count < 0):
+            raise ArgumentError(f"cannot read {count!r} elements through {self!r}")
+        return self._place(None if count is None else int(count)).read()
 
     def write(self, value: object) -> None:
         """Store one value, or the elements of an array, list or bytes; a `str` gets its NUL."""
         target = self._target()
+        if isinstance(value, Reference) and hasattr(value, "shape") and not isinstance(target, PointerType):
+            value = np.asarray(value)
         if isinstance(value, str):
             value = encode_text(value, repr(self))
         if isinstance(value, bytes | bytearray):
@@ -63,9 +65,9 @@ class Pointer(int, Reference, PointerBase):
 
     def string(self) -> str:
         """The NUL-terminated UTF-8 text here. Other bytes come as backslash escapes."""
-        text = read_string(
-            lambda at, size: self._place(size, _BYTE, at - self._address).load(), self._address
-        )
+        self._place(0, _BYTE).check()
+        text = read_string(self._session.read, self._address)
+        self._place(len(text), _BYTE).check()
         if len(text) >= LONGEST_STRING:
             raise ArgumentError(f"there is no NUL within {LONGEST_STRING} bytes of {self!r}")
         return text.decode(errors="backslashreplace")
@@ -75,6 +77,9 @@ class Pointer(int, Reference, PointerBase):
 
     def __setitem__(self, key: str | int, value: object) -> None:
         self._part(key).write(value)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        refuse_attribute(self, name)
 
     __iter__: Callable[[], Any] | None = None  # it has no end
 
@@ -87,7 +92,9 @@ class Pointer(int, Reference, PointerBase):
     def _part(self, key: str | int) -> Place:
         if isinstance(key, str):
             return self._place(None).member(key)
-        return self._place(None, offset=operator.index(key) * self._target().size)
+        if not isinstance(key, numbers.Integral):
+            raise ArgumentError(f"{self!r} takes an index or a member's name, not {key!r}; use .read(count)")
+        return self._place(None, offset=int(key) * self._target().size)
 
     def _target(self) -> CType:
         target = self._type.target
@@ -111,3 +118,8 @@ class Pointer(int, Reference, PointerBase):
             raise ArgumentError(
                 f"{what}: {self!r} does not point to {target}; cast it with device.pointer(p, type)"
             )
+
+
+def found_on(session: Session) -> Callable[[int, PointerType], Pointer]:
+    """Makes the pointers that C gives us. Each lasts as long as what it points into."""
+    return lambda address, ctype: Pointer(address, ctype, session, session.lifetime_at(address))

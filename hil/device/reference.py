@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from hil.device.lifetime import Lifetime
 from hil.errors import ArgumentError
@@ -36,3 +36,11 @@ class Reference:
     def _pointers_held(self) -> list[tuple[str, int]]:
         """The place and value of each pointer that it holds now."""
         return []
+
+
+def refuse_attribute(reference: Reference, name: str) -> NoReturn:
+    """`cfg.gain = 3` must not pass for a write to the device."""
+    __tracebackhide__ = True
+    raise ArgumentError(
+        f"{reference!r} has no attribute {name} to set; write a member as x[{name!r}] = value"
+    )

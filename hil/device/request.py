@@ -192,7 +192,7 @@ class Request:
     def make_pointer(self, address: int, ctype: PointerType) -> Pointer:
         """For a pointer that the call returned."""
         spent = self.address <= address < self.address + self.size
-        return Pointer(address, ctype, self.session, _SPENT if spent else self._boot)
+        return Pointer(address, ctype, self.session, _SPENT if spent else self.session.lifetime_at(address))
 
     def close(self) -> None:
         if not self.size or not self._boot.alive:

@@ -16,7 +16,7 @@ from hil.device.kernel import Kernel
 from hil.device.lifetime import Lease
 from hil.device.stops import Condition, Destination, Stop, Where, accept, run_to, step_line
 from hil.device.views import Object, Place
-from hil.errors import ArgumentError, BreakpointNotReached, Unsupported
+from hil.errors import ArgumentError, BreakpointNotReached, StaleHandle, Unsupported
 from hil.symbols.types import PointerType, StructType
 
 __tracebackhide__ = True
@@ -50,14 +50,15 @@ class Run:
             with core.breakpoints.at([entry]):
                 core.launch(call.request.address)
                 flow.follow([entry], time.monotonic() + core.timeout_s)
+        self._under_way = session.calls()[-1]
 
     def until(self, where: Where, *, when: Condition | None = None) -> Stop:
         """Run to "file.c:21", a function, an address or `hil.written(name)`, and while `when(stop)` is false.
 
         Raises `BreakpointNotReached` if the call returns first; `finish` then still gives its result.
         """
-        self._open.check()
-        goal = Destination.of(self._session, where)
+        self._check()
+        goal = Destination.of(self._session, where, when)
         stop, at_entry = None, self._at_entry
         if not self._returned:
             with self._going() as deadline:
@@ -69,7 +70,7 @@ class Run:
 
     def step(self) -> Stop:
         """Run to the next line, into a called function if its source file is at hand."""
-        self._open.check()
+        self._check()
         stop = None
         if not self._returned:
             with self._going() as deadline:
@@ -80,7 +81,7 @@ class Run:
         """Let the call return, copy its arrays back, and give its result."""
         if self._results:
             return self._results[0]
-        self._open.check()
+        self._check()
         session, request = self._session, self._call.request
         if not self._returned:
             with self._going() as deadline:
@@ -98,13 +99,18 @@ class Run:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        if self._open.alive and not self._returned:
+        if self._open.alive and self._under_way.alive:
             self._session.abandon(self._depth)
         self._close()
 
     @property
     def _parked(self) -> int:
         return int(self._session.core.workspace.parked)
+
+    def _check(self) -> None:
+        self._open.check()
+        if not self._returned and not self._under_way.alive:
+            raise StaleHandle(f"{self._kernel.name}() was abandoned with the call that it was started inside")
 
     def _view(self, what: str, slot: Any, value: object) -> object:
         piece = self._call.request.arguments.by_label.get(what)
@@ -155,7 +161,7 @@ class Run:
     def _note_return(self) -> None:
         if not self._returned:
             self._returned = True
-            self._session.core.levels[self._depth].busy = False
+            self._session.core.levels[self._depth].rest()
 
     def _close(self) -> None:
         self._open.end(f"the call of {self._kernel.name}() has ended, and its arguments with it")

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from hil.backends.base import LowLevelDevice
 from hil.device import boot
@@ -26,9 +27,11 @@ from hil.device.lifetime import Lease
 from hil.device.memory import Memory
 from hil.device.output import Output
 from hil.errors import DeviceFault, DeviceLost, DeviceTimeout, HilError, StaleHandle, SymbolError
-from hil.symbols.elf import ElfFile
 from hil.symbols.table import SymbolTable
 from hil.target.model import Region
+
+if TYPE_CHECKING:
+    from hil.device.snapshot import Snapshot
 
 __tracebackhide__ = True
 
@@ -66,6 +69,7 @@ class Binding:
         self.used_in = -1
         #: What modules hold, in every boot.
         self.reserved: list[Region] = []
+        #: The one that was last put on the device comes first, and so wins a name that several have.
         self.modules: list[Scope] = []
 
     @property
@@ -95,10 +99,12 @@ class Session:
         self.measurements: list[tuple[str, int, Measurement]] = []
         #: For each open Run, what the test has written at its stops: no fault of the kernel's.
         self.stopped_runs: dict[object, list[tuple[int, bytes]]] = {}
+        self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
         self.boot = Lease()
         self.test = 0
         self._open_backend = open_backend
         self._arena: Arena | None = None
+        self._module_tables: list[SymbolTable] = []
         self._flashed: Firmware | None = None
         self._connected = self._closed = self._runtime_flashed = False
         self._connect(DEFAULT_TIMEOUT_S)
@@ -111,9 +117,8 @@ class Session:
 
     @property
     def tables(self) -> Sequence[SymbolTable]:
-        """The symbols of all that is loaded, the application's first."""
-        modules = self.binding.modules if self.binding else []
-        return [*reversed(self._firmware.tables), *(module.table for module in modules)]
+        """The symbols of all that is on the device in this boot, the application's first."""
+        return [*reversed(self._firmware.tables), *reversed(self._module_tables)]
 
     @property
     def firmware(self) -> Firmware:
@@ -132,6 +137,27 @@ class Session:
     def has_contents(self) -> bool:
         """Is there anything in RAM that we rely on?"""
         return self.binding is not None or self._arena is not None
+
+    def calls(self) -> list[Lease]:
+        """The lifetimes of the requests under way, outermost first."""
+        busy = [level for level in self.core.levels if level.busy]
+        for level in busy:
+            level.call = level.call or Lease(self.boot)
+        return [level.call for level in busy if level.call]
+
+    def lifetime_at(self, address: int) -> Lease:
+        """How long what lies at an address lasts, as far as we know."""
+        if self._arena is None or self.binding is None:
+            return self.boot
+        if block := self._arena.block_at(address):
+            return block
+        if calls := self.calls():
+            workspace = self.core.workspace
+            is_local = workspace.stack.origin <= address < self.core.levels[0].stack_top
+            is_ours = any(region.contains(address) for region in workspace.free_ram)
+            if is_local or (is_ours and not any(kept.contains(address) for kept in self.binding.reserved)):
+                return calls[0]
+        return self.boot
 
     def search(self, find: Callable[[SymbolTable], _T]) -> _T:
         """What the first table that knows a name says, or else the application's own error."""
@@ -164,6 +190,7 @@ class Session:
         return binding
 
     def load(self, binding: Binding, *, attach: bool = False) -> None:
+        self.interceptor.check_load(binding)
         self.end_boot("a later `load` has replaced this; allocate it after loading")
         self.output.forget()
         self._start(binding, attach=attach)
@@ -224,8 +251,9 @@ class Session:
         window = self.memory.window(address, len(into))
         into[:] = self.read(address, len(into)) if window is None else window
 
-    def place_code(self, elf: ElfFile) -> None:
-        boot.place_code(self.core, elf)
+    def place_module(self, table: SymbolTable) -> None:
+        boot.place_code(self.core, table.elf)
+        self._module_tables.append(table)
         self.tracer.follow(self.core, self.tables)
         if self.core.debug and self.core.debug.loads_objects:
             self._flashed = None  # a reset would load the module again
@@ -344,17 +372,24 @@ class Session:
         core, flashed = self.core, self._flashed
         self.binding, self._firmware, self._flashed = binding, firmware, None
         self.memory.has_runtime = False
+        self._module_tables = []
+        self.snapshots.clear()
         with self.doing(f"booting {firmware.name} to {firmware.ready or 'main'}"):
+            runs_on_loading = core.debug is not None and core.debug.loads_objects  # constructors may print
+            if runs_on_loading:
+                self.output.restart(firmware, was_reset=True)
             if attach:
                 core.unpark()
                 boot.verify(core, firmware)
+                boot.check_running(core, firmware)
             else:
                 boot.reset(
                     core, firmware, flash=flashed is not firmware and (binding is None or binding.flashes)
                 )
             self._flashed = firmware if flashed is firmware or not attach else None
             self._runtime_flashed = self._runtime_flashed and flashed is firmware
-            self.output.restart(firmware, was_reset=not attach)
+            if not runs_on_loading:
+                self.output.restart(firmware, was_reset=not attach)
             boot.watch(core, firmware)
             self.tracer.follow(core, self.tables)
             self.boot = Lease()
@@ -377,7 +412,9 @@ class Session:
             uses_fpu = any(elf.uses_fpu for elf in firmware.elves)
             core.install(workspace, uses_fpu=uses_fpu, may_spin=firmware.options is not None)
         regions = core.backend.target.memory
-        arena = self._arena = Arena(self.memory, workspace, self.boot, regions, firmware.find_free)
+        arena = self._arena = Arena(
+            self.memory, workspace, self.boot, regions, firmware.find_free, self.calls
+        )
         for region in self.binding.reserved if self.binding else ():
             arena.heap.claim(region.origin, region.size)
         self.memory.has_runtime = True

@@ -38,16 +38,12 @@ class Snapshot:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._boot = session.boot
-        spans: list[tuple[str, int, int, ElfFile | Block]] = [
-            (section.name, section.address, section.size, table.elf)
-            for table in session.tables
-            for section in table.elf.sections
-            if section.writable and _holds_variables(section.name)
-        ]
-        spans += [(block.label, block.address, block.size, block) for block in session.blocks]
-        self._copies = [
-            _Copy(name, at, session.read(at, size), owner) for name, at, size, owner in spans if size
-        ]
+        self._copies: list[_Copy] = []
+        for table in session.tables:
+            self._include(table.elf)
+        for block in session.blocks:
+            self._copy(block.label, block.address, block.size, block)
+        session.snapshots.add(self)  # a module comes back only at its first use in a boot
 
     def diff(self) -> list[Change]:
         """The changes since the snapshot, in order of address. Buffers freed since are left out."""
@@ -57,6 +53,15 @@ class Snapshot:
             if not isinstance(copy.owner, Block) or copy.owner.alive:
                 changes += _changes(copy, self._session.read(copy.address, len(copy.data)))
         return changes
+
+    def _include(self, elf: ElfFile) -> None:
+        for section in elf.sections:
+            if section.writable and _holds_variables(section.name):
+                self._copy(section.name, section.address, section.size, elf)
+
+    def _copy(self, name: str, address: int, size: int, owner: ElfFile | Block) -> None:
+        if size:
+            self._copies.append(_Copy(name, address, self._session.read(address, size), owner))
 
 
 def _holds_variables(section: str) -> bool:

@@ -16,7 +16,7 @@ from hil.device.diagnosis import all_registers, backtrace
 from hil.device.flow import Derailed, Why
 from hil.device.kernel import Kernel
 from hil.device.lifetime import Lease
-from hil.device.pointer import Pointer
+from hil.device.pointer import found_on
 from hil.device.session import Session
 from hil.errors import ArgumentError, HilError, SymbolError
 from hil.symbols.table import Location, Variable
@@ -108,9 +108,8 @@ class Stop:
     def _value(self, name: str, ctype: Any, data: bytes | None) -> object:
         if data is None:
             return _Unavailable(name, "optimised out")
-        session = self._session
         try:
-            return values.unpack(ctype, data, lambda at, pointer: Pointer(at, pointer, session, session.boot))
+            return values.unpack(ctype, data, found_on(self._session))
         except HilError:
             return _Unavailable(name, f"of type {ctype}, which Python cannot show")
 
@@ -137,7 +136,9 @@ class Destination:
     name: str | None = None  # as it was asked for
 
     @classmethod
-    def of(cls, session: Session, where: Where) -> Destination:
+    def of(cls, session: Session, where: Where, when: Condition | None) -> Destination:
+        if when is not None and not callable(when):
+            raise ArgumentError(f"when={when!r} must be a function of the stop, such as lambda stop: ...")
         thumb_bit = session.core.backend.target.is_cortex_m
         if isinstance(where, Kernel):
             where._scope.check()

@@ -14,8 +14,8 @@ from hil.abi.signature import pointer_to
 from hil.device.arena import Block
 from hil.device.arguments import lasting_address
 from hil.device.lifetime import Lifetime
-from hil.device.pointer import Pointer
-from hil.device.reference import Reference
+from hil.device.pointer import Pointer, found_on
+from hil.device.reference import Reference, refuse_attribute
 from hil.device.staging import Array
 from hil.errors import ArgumentError
 from hil.symbols.types import ArrayType, CType, Member, PointerType, StructType
@@ -41,13 +41,25 @@ class Place:
     def size(self) -> int:
         return values.member_span(self.bit_field) if self.bit_field else self.type.size
 
+    def check(self) -> None:
+        """It is still there, and within the buffer that its pointer came from."""
+        block = self.lifetime
+        block.check()
+        if isinstance(block, Block) and block.width:
+            start = self.address - block.address
+            if start < 0 or start + self.size > block.size:
+                raise ArgumentError(
+                    f"{self.name}: {self.size} bytes at offset {start} are outside {block.label}, "
+                    f"which has {block.size}"
+                )
+
     def load(self) -> bytes:
-        self.lifetime.check()
+        self.check()
         return self.session.read(self.address, self.size)
 
     def store(self, data: bytes) -> None:
         self.check_writable()
-        self.lifetime.check()
+        self.check()
         self.session.write(self.address, data)
 
     def check_writable(self) -> None:
@@ -57,8 +69,8 @@ class Place:
     def read(self) -> Any:
         """A copy."""
         if self.bit_field:
-            return values.unpack_member(self.bit_field, self.load(), self._make_pointer)
-        return values.unpack(self.type, self.load(), self._make_pointer)
+            return values.unpack_member(self.bit_field, self.load(), found_on(self.session))
+        return values.unpack(self.type, self.load(), found_on(self.session))
 
     def write(self, value: object) -> None:
         self.check_writable()
@@ -96,19 +108,21 @@ class Place:
             self.session, self.lifetime, self.address + member.offset, ctype, f"{self.name}.{name}", bit_field
         )
 
-    def _make_pointer(self, address: int, ctype: PointerType) -> Pointer:
-        return Pointer(address, ctype, self.session, self.session.boot)
-
     def _on_pointer(self, ctype: PointerType, value: object, what: str, offset: int) -> int:
         return lasting_address(self.session, ctype, value, what)
 
 
 class View(Reference):
     __hash__ = None  # type: ignore[assignment]
+    _place: Place
 
     def __init__(self, place: Place) -> None:
-        self._place = place
-        self._session, self._lifetime, self._address = place.session, place.lifetime, place.address
+        vars(self).update(
+            _place=place, _session=place.session, _lifetime=place.lifetime, _address=place.address
+        )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        refuse_attribute(self, name)
 
     def read(self) -> Any:
         raise NotImplementedError
@@ -138,6 +152,9 @@ class View(Reference):
     def __exit__(self, *exc_info: object) -> None:
         self.free()
 
+    def __bool__(self) -> bool:
+        raise ArgumentError(f"{self!r} has no truth value; use .read()")
+
     def __bytes__(self) -> bytes:
         return self._place.load()
 
@@ -146,6 +163,11 @@ class View(Reference):
 
     def _extent(self) -> int:
         return self.nbytes
+
+    def _pointers_held(self) -> list[tuple[str, int]]:
+        places = list(_pointer_offsets(self._place.type, "", 0))
+        data = self._session.read(self._address, self.nbytes) if places else b""
+        return [(name, int.from_bytes(data[at : at + size], "little")) for name, at, size in places]
 
 
 class Object(View):
@@ -168,9 +190,6 @@ class Object(View):
     def __eq__(self, other: object) -> bool:
         return bool(self.read() == (other.read() if isinstance(other, Object) else other))
 
-    def __bool__(self) -> bool:
-        raise ArgumentError(f"{self!r} has no truth value; use .read()")
-
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = np.frombuffer(bytearray(self._place.load()), values.dtype_of(self._place.type)).reshape(())
         return array if dtype is None else array.astype(dtype)
@@ -181,11 +200,6 @@ class Object(View):
     def _check_target(self, target: CType, what: str) -> None:
         if not values.compatible(self._place.type, target):
             raise ArgumentError(f"{what}: {self!r} is no {target}")
-
-    def _pointers_held(self) -> list[tuple[str, int]]:
-        places = list(_pointer_offsets(self._place.type, "", 0))
-        data = self._place.load() if places else b""
-        return [(name, int.from_bytes(data[at : at + size], "little")) for name, at, size in places]
 
 
 def _pointer_offsets(ctype: CType, name: str, offset: int) -> Iterator[tuple[str, int, int]]:

@@ -58,6 +58,14 @@ def test_attaching_keeps_the_running_firmwares_state(dev, fw, folder):
         dev.attach(folder / "boot.elf")
 
 
+@both
+def test_attaching_refuses_an_image_that_is_there_but_idle(dev, folder):
+    dev.load(folder / "boot.elf", folder / "slot.elf", ready="app_ready")
+    assert works(dev.attach(folder / "slot.elf"))
+    with pytest.raises(hil.BuildError, match="holds boot.elf, but runs other code"):
+        dev.attach(folder / "boot.elf")
+
+
 def test_a_later_connection_attaches_to_a_running_board_without_flashing(built, tmp_path):
     elf, target = built(NRF) / "app.elf", tmp_path / "t.yaml"
     with running_board() as board:

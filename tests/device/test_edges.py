@@ -1,0 +1,171 @@
+"""Corners where a handle, a mock or a nested call could give a wrong answer without a word."""
+
+import numpy as np
+import pytest
+
+import hil
+from tests.behaviour.helpers import FIXTURES
+
+SOURCE, MODULE = FIXTURES / "edges.c", FIXTURES / "edges_module.c"
+on_qemu = pytest.mark.parametrize("board", ["qemu-cortex-m3"], indirect=True)
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+@pytest.fixture(scope="module", params=["host", "qemu-cortex-m3"])
+def board(request):
+    with hil.connect(request.param) as device:
+        yield device
+
+
+@pytest.fixture
+def fw(board):
+    board._begin_test()
+    return board.load(SOURCE)
+
+
+def test_assigning_an_attribute_does_not_pass_for_a_write(board, fw):
+    for handle in (fw.node, fw.nodes, board.address_of("node")):
+        with pytest.raises(hil.ArgumentError, match=r"x\['value'\] = value"):
+            handle.value = 3
+
+
+def test_a_buffer_of_zeros_is_not_true(fw):
+    with pytest.raises(hil.ArgumentError, match="no truth value"):
+        bool(fw.zeros)
+
+
+def test_a_pointer_into_a_buffer_has_its_bounds_and_its_lifetime(board, fw):
+    buffer = board.put(ints(1, 2, 3))
+    pointer = fw.identity(buffer[1:])
+    pointer.write(board.put(ints(8, 9)))
+    assert (pointer[-1], pointer.read(2).tolist()) == (1, [8, 9])
+    for outside in (lambda: pointer.read(3), lambda: pointer.write([0, 0, 0]), lambda: pointer[-2]):
+        with pytest.raises(hil.ArgumentError, match="outside the buffer"):
+            outside()
+    buffer.free()
+    board.put(ints(7, 7, 7))
+    with pytest.raises(hil.StaleHandle, match="freed"):
+        pointer.read()
+
+
+def test_a_const_buffer_may_be_written_through_a_pointer_beside_it(board, fw):
+    buffer = board.put(ints(1, 2))
+    fw.copy(board.pointer(buffer.address + 4, "int"), buffer)
+    assert buffer.tolist() == [1, 1]
+
+
+def test_a_dangling_pointer_in_an_array_of_structs(board, fw):
+    for nodes in (fw.nodes, board.new("struct node[2]")):
+        with pytest.raises(hil.ArgumentError, match=r"list\[1\].next now points into"):
+            fw.link_last(nodes, ints(1))
+
+
+def test_what_a_mock_was_lent_ends_with_the_call(board, fw):
+    with board.mock("sense", lambda p: p.read()) as mock:
+        results = fw.relay(ints(4)), fw.relay_local(5), fw.relay(board.put(ints(6))), fw.relay(fw.zeros)
+    assert results == (5, 6, 7, 1)
+    argument, local, buffer, variable = (call[0] for call in mock.calls)
+    assert (buffer.read(), variable.read()) == (6, 0)
+    for pointer in (argument, local):
+        with pytest.raises(hil.StaleHandle, match="call that has ended"):
+            pointer.read()
+
+
+def test_a_mock_that_calls_itself(board, fw):
+    with board.mock("sense", fw.sense), pytest.raises(hil.OutOfMemory, match="Does a mock call"):
+        fw.relay(ints(1))
+    assert fw.relay(ints(1)) == 2
+
+
+def test_a_load_does_not_shed_a_mock(board, fw):
+    with board.mock("sense", lambda p: 50):
+        assert board.load(SOURCE).relay(ints(1)) == 51
+        with pytest.raises(hil.StaleHandle, match="load first, then mock"):
+            board.load(SOURCE, cflags="-O0")
+
+
+def test_buffers_come_and_go_in_the_middle_of_a_call(board, fw):
+    first, _ = board.put(ints(1)), board.put(ints(2))
+
+    def churn(p):
+        first.free()
+        with board.alloc(1000, np.uint8) as scratch:
+            pass
+        assert board.alloc(1000, np.uint8).address == scratch.address  # the call never knew that one
+        return sum(board.put(ints(1))[0] for _ in range(20))
+
+    with board.mock("sense", churn):
+        assert fw.relay(ints(0)) == 21
+    fw.relay(ints(0))
+    assert board.read(first.address, 4) == b"\x7f" * 4
+
+
+def test_abandoning_a_run_ends_the_runs_inside_it(fw):
+    with fw.add.start(1, 2):
+        inner = fw.add.start(3, 4)
+    with fw.add.start(5, 6) as outer, fw.add.start(7, 8) as other:
+        with pytest.raises(hil.StaleHandle, match="abandoned"), inner:
+            inner.finish()
+        assert (other.finish(), outer.finish()) == (15, 11)
+
+
+def test_an_earlier_tests_module_does_not_take_a_name(board, fw):
+    assert board.load_module(MODULE, defines={"STEP": 1}).advance() == 1
+    board._begin_test()
+    module = board.load_module(MODULE, defines={"STEP": 2})
+    assert (board.kernel("advance")(), board.address_of("total").read()) == (2, 2)
+    with board.mock("step", lambda: 10):
+        assert module.advance() == 12
+    with module.advance.start() as run:
+        assert run.until("step").function == "step"
+
+
+def test_a_snapshot_covers_a_module_that_comes_back_later(board, fw):
+    module = board.load_module(MODULE, defines={"STEP": 1})
+    module.advance()
+    board._begin_test()
+    snapshot = board.snapshot()
+    module.advance()
+    assert [(change.symbol, change.before, change.after) for change in snapshot.diff()] == [
+        ("total", b"\0", b"\1")
+    ]
+
+
+def test_the_console_shows_a_boot_that_was_still_to_come(board, fw):
+    board._begin_test()
+    assert "booted" in board.console.text
+
+
+@on_qemu
+def test_a_mocks_own_calls_do_not_count_as_stack(board, fw):
+    alone = fw.relay.measure(ints(1)).stack_bytes
+    with board.mock("sense", lambda p: fw.deep()):
+        assert fw.relay.measure(ints(1)).stack_bytes == alone < 300
+
+
+@on_qemu
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda device, fw: fw.zeros[0.5:],
+        lambda device, fw: device.address_of("zeros").read(1.5),
+        lambda device, fw: device.address_of("zeros")[0:2],
+        lambda device, fw: device.alloc(4, "i4,,x"),
+        lambda device, fw: device.alloc(4, np.int32, region=["ram"]),
+        lambda device, fw: device.trigger_irq("UART0"),
+        lambda device, fw: device.run_until("add", when=True),
+        lambda device, fw: device.console.write(5),
+        lambda device, fw: device.console.read("5"),
+        lambda device, fw: device.console.expect(5),
+        lambda device, fw: device.console.expect("never", timeout_s=float("inf")),
+        lambda device, fw: device.load(SOURCE, cflags="-DNAME='"),
+        lambda device, fw: device.load(SOURCE, include=None),
+        lambda device, fw: device.load(SOURCE, mocks=[fw.sense]),
+    ],
+)
+def test_bad_input_is_an_argument_error(board, fw, mistake):
+    with pytest.raises(hil.ArgumentError):
+        mistake(board, fw)
