@@ -26,7 +26,7 @@ _STANDARD_TYPE = re.compile(r"(u?)int(8|16|32|64|ptr)_t")
 
 
 class _Unknown(NotConstant):
-    """A name that this unit's DWARF lacks. Compilers leave out the enums and typedefs that a unit does not use."""
+    """A name that this unit's DWARF lacks. Compilers leave out unused enums and typedefs."""
 
 
 class _Meaning(NamedTuple):

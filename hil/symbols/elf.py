@@ -342,14 +342,14 @@ class ElfFile:
 
     @cached_property
     def _all_symbols(self) -> Sequence[ElfSymbol]:
-        table = self._header_of_type(_SHT_SYMTAB) or self._header_of_type(_SHT_DYNSYM)
+        table = self._symbol_table
         try:
             return tuple(self._read_symbols(table)) if table else ()
         except DAMAGE as error:
             raise self._damaged(f"symbol table: {error}") from error
 
     def _read_symbols(self, table: _SectionHeader) -> Iterator[ElfSymbol]:
-        names = self._contents(self._headers[table.link])
+        names = self._symbol_names
         if self.word_size == 4:
             rows = self._records("IIIBxH", table.offset, table.size // 16)
         else:
@@ -382,6 +382,20 @@ class ElfFile:
 
     def symbols_named(self, name: str) -> Sequence[ElfSymbol]:
         return self._by_name.get(name, ())
+
+    def symbols_starting(self, prefix: str) -> list[ElfSymbol]:
+        if prefix.encode(errors="replace") not in self._symbol_names:  # far quicker than the search
+            return []
+        return [symbol for symbol in self.symbols if symbol.name.startswith(prefix)]
+
+    @cached_property
+    def _symbol_names(self) -> bytes:
+        table = self._symbol_table
+        return self._contents(self._headers[table.link]) if table and table.link < len(self._headers) else b""
+
+    @property
+    def _symbol_table(self) -> _SectionHeader | None:
+        return self._header_of_type(_SHT_SYMTAB) or self._header_of_type(_SHT_DYNSYM)
 
     def symbol(self, name: str) -> ElfSymbol | None:
         """The global of that name, or else the first local."""

@@ -56,13 +56,14 @@ class Functions:
         ctype = self._types.function(die)
         if convention == Convention.NOCALL or may_have_changed(self._program, die, symbol, ctype):
             raise SymbolError(
-                f"{name}() cannot be called: it is internal to the program, so the optimiser may have changed "
-                "its parameters, result or calling convention without renaming it; make it non-static and "
-                "mark it __attribute__((used)), or load its source with device.load_module()"
+                f"{name}() cannot be called: it is internal to the program, so the optimiser may have "
+                "changed its parameters, result or calling convention without renaming it; make it "
+                "non-static and __attribute__((used)), or load its source with device.load_module()"
             )
         if convention != Convention.NORMAL and not self._is_default_convention(convention):
             raise SymbolError(
-                f"{name}() has a calling convention of its own (DW_CC {convention:#x}); call it from a plain function"
+                f"{name}() has a calling convention of its own (DW_CC {convention:#x}); "
+                "call it from a plain function"
             )
         return ctype
 
@@ -163,14 +164,25 @@ class Functions:
         return None, dies[0]
 
     def clones(self, symbol_name: str) -> list[ElfSymbol]:
-        prefix = symbol_name + "."
-        found = (s for s in self._elf.symbols if s.name.startswith(prefix) and s.kind == "function")
+        found = (s for s in self._elf.symbols_starting(symbol_name + ".") if s.kind == "function")
         return [symbol for symbol in found if not _NOT_A_CLONE.search(symbol.name)]
 
     def _clones_of(self, dies: list[Die]) -> list[ElfSymbol]:
         starts = {start for die in dies for start, _ in self._program.live_ranges(die)}
         names = dict.fromkeys(die.symbol_name or "" for die in dies)
         return [s for name in names for s in self.clones(name) if self._elf.code_address(s.address) in starts]
+
+    def has_one_copy(self, symbol: ElfSymbol) -> bool:
+        """Does a global's own unit prove that it is not inlined or cloned anywhere? That spares the index.
+
+        GCC gives an abstract origin to whatever it copies, and to everything under LTO. Clang's ThinLTO
+        leaves no trace in the unit that it copies from.
+        """
+        dies = self._program.functions_at(self._elf.code_address(symbol.address))
+        if len(dies) != 1 or dies[0].symbol_name != symbol.name or At.ABSTRACT_ORIGIN in dies[0]:
+            return False
+        is_in_header = len(self._program.files_of(dies[0])) > 1
+        return dies[0].unit.producer.startswith("GNU C") and not is_in_header and not self.clones(symbol.name)
 
     def inlined_copies(self, name: str) -> list[tuple[Die, Die]]:
         """(host, copy) for each copy of `name` that is inlined into a function that is in the program."""
@@ -191,13 +203,13 @@ class Functions:
         if clones := self._clones_of(dies):
             return _cloned(name, clones)
         if any(self._program.live_ranges(die) for die in dies):
-            return f"{name}() has code but no symbol in {self._elf.path.name}; link without -x or -s, and do not strip it"
+            return f"{name}() has code but no symbol; link without -x or -s, and do not strip the file"
         if hosts := self._hosts_of(name, dies):
             return f"{name}() was inlined into {listing(hosts)} and has no code of its own; {_KEEP}"
         if any(At.LOW_PC in die or At.RANGES in die for die in dies):
             return (
-                f"{name}() was dropped by the linker (--gc-sections) because nothing calls it; load its source "
-                f"with device.load_module(), or link with -Wl,--undefined={dies[0].symbol_name}"
+                f"{name}() was dropped by the linker (--gc-sections) because nothing calls it; load its "
+                f"source with device.load_module(), or link with -Wl,--undefined={dies[0].symbol_name}"
             )
         if any(die.get(At.INLINE) in _INLINED for die in dies):
             return f"{name}() was inlined wherever it is called and has no code of its own; {_KEEP}"
@@ -212,7 +224,7 @@ class Functions:
             for die in self._program.find(name, FUNCTION)
             if any(self._is_same_function(die, other) for other in own)
         ]
-        fix = f'load its sources with mocks=["{name}"], or mark it __attribute__((noipa)) (Clang: noinline, weak)'
+        fix = f'load its sources with mocks=["{name}"], or mark it __attribute__((noinline, weak))'
         if clones := self._clones_of(dies) if own else self.clones(name):
             reason = f"the compiler cloned it as {listing(clone.name for clone in clones)}"
         elif hosts := self._hosts_of(name, dies):

@@ -8,9 +8,9 @@ the ELF file's digest and this format's version, and opens with its own CRC.
 from __future__ import annotations
 
 import contextlib
+import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 
 from hil._cache import cache_dir, write_atomically
@@ -42,12 +42,8 @@ class NameIndex:
             low, high = (text.index(b"\n", tab) + 1, high) if text[start:tab] < key else (low, start)
         return []
 
-    def names(self, kinds: str) -> Iterator[str]:
-        marks = [f" {kind}" for kind in kinds]
-        for line in self._text.decode().split("\n"):
-            name, _, entries = line.partition("\t")
-            if any(mark in entries for mark in marks):
-                yield name
+    def names(self, kinds: str) -> list[str]:
+        return re.findall(f"(?m)^([^\t]*)\t.*? [{kinds}]", self._text.decode())
 
     @property
     def damaged_units(self) -> list[int]:
@@ -81,7 +77,7 @@ class NameIndex:
                 names |= outline.names
                 origins |= outline.origins
                 owners |= outline.owners
-                entries += outline.entries
+                entries += dict.fromkeys(outline.entries)
                 macro_names.update(self._macros.object_names(unit, seen_macros))
             except DAMAGE:
                 lines[_DAMAGED_UNITS].append(f" u{unit.offset:x}")
@@ -98,8 +94,8 @@ class NameIndex:
                     lines[f"{function}::{name}"].append(f" {kind}{offset:x}")
         for name in macro_names:
             lines[name].append(f" {MACRO}0")
-        printable = sorted(name for name in lines if name.isprintable())  # UTF-8 sorts as code points do
-        return "".join(f"{name}\t{''.join(dict.fromkeys(lines[name]))}\n" for name in printable).encode()
+        printable = sorted(filter(str.isprintable, lines))  # UTF-8 sorts as code points do
+        return "".join(f"{name}\t{''.join(lines[name])}\n" for name in printable).encode()
 
 
 def _checksum(file_name: str, text: bytes) -> bytes:

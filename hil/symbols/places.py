@@ -108,7 +108,7 @@ class Places:
         rows = [row for sequence in sequences for row in sequence.rows if entry <= row.address < end]
         if marked := next((row for row in rows if row.ends_prologue), None):
             return marked.address
-        # Optimised code has location lists from its first instruction, and no line that every path passes once.
+        # Optimised code has location lists from its entry on, and no line that every path passes once.
         if _is_optimised(function, rows):
             return entry
         return next((row.address for row in rows if row.address > entry and row.is_statement), entry)
@@ -121,7 +121,7 @@ class Places:
         for die in program.find(query.name, FUNCTION):
             if self._matches(die, query) and (ranges := program.live_ranges(die)):
                 symbol = self._elf.symbol_at(ranges[0][0])
-                # The rest of a function that GCC split is entered from its first part, which has a stop already.
+                # GCC's split-off rest of a function is entered from its first part, which has a stop.
                 (parts if symbol and ".part." in symbol.name else entries).add(ranges[0][0])
         if not query.file and not query.signature:
             symbols = (*self._elf.symbols_named(query.name), *self._functions.clones(query.name))
@@ -145,7 +145,7 @@ class Places:
         if len(paths) > 1:
             choices = listing(f'"{short_path(path, paths)}:{line}"' for path in paths)
             raise SymbolError(
-                f"'{file}' is ambiguous: {len(paths)} source files have that name; pick one of {choices}"
+                f"'{file}' is ambiguous: {len(paths)} files have that name; pick one of {choices}"
             )
         nearest = min((row.line for _, row in statements if row.line >= line), default=None)
         stops: dict[int, int] = {}  # the first address in each block

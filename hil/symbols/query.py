@@ -70,7 +70,7 @@ class Candidate(NamedTuple):
 
 
 def choose(name: str, candidates: Sequence[Candidate]) -> Candidate:
-    """A global wins over statics. Among statics, one that the compiler removed still makes a name ambiguous."""
+    """A global wins over statics. A static that the compiler removed still makes a name ambiguous."""
     pool = [candidate for candidate in candidates if candidate.is_global] or list(candidates)
     usable = [candidate for candidate in pool if not isinstance(candidate.outcome, str)]
     same_source = len({(candidate.files[-1:], candidate.line) for candidate in pool}) == 1

@@ -38,7 +38,7 @@ class Local:
 
 
 def frame_locals(frame: Frame, read: Read, read_register: Callable[[str], int]) -> dict[str, Local]:
-    """What is in scope, parameters first. `read_register` is asked only for the innermost frame's FP registers."""
+    """What is in scope, parameters first. `read_register` gives the innermost frame's FP registers."""
     activation = frame._activation
     if activation is None:
         return {}
@@ -119,7 +119,7 @@ class _LocalsState(FrameState):
         return pieces
 
     def _is_set_on_entry(self, die: Die, pieces: list[Piece]) -> bool:
-        """A location with no list holds only once the prologue has made the frame and stored the parameters."""
+        """A location with no list holds only once the prologue has made the frame and filled it."""
         if die.tag != Tag.PARAMETER:
             return all(piece.kind in ("value", "bytes") for piece in pieces)
         if all(piece.kind != "memory" for piece in pieces):

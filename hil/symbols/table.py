@@ -14,7 +14,7 @@ from hil.errors import SymbolError
 from hil.symbols.constants import Constants
 from hil.symbols.cursor import DAMAGE
 from hil.symbols.dwarf import scan
-from hil.symbols.elf import ElfFile
+from hil.symbols.elf import ElfFile, ElfSymbol
 from hil.symbols.entities import Constant, Function, Location, Overloads, Variable
 from hil.symbols.functions import Functions
 from hil.symbols.guard import reading
@@ -44,27 +44,27 @@ class SymbolTable:
         self._named_types: dict[Query, CType | None] = {}
 
     def lookup(self, name: str) -> _Entity:
-        """Finds "name", "file.c:name", "function::static", "ns::f" or "ns::f(int)". `SymbolError` says why not."""
+        """Finds "name", "file.c:name", "function::static", "ns::f" or "ns::f(int)", or says why not."""
         query = Query.parse(name)
         if query not in self._found:
             with reading(self.elf, f"'{name}'"):
                 self._found[query] = self._global(query) or self._search(query)
         return self._found[query]
 
-    def _global(self, query: Query) -> _Entity | None:
+    def _global_symbol(self, query: Query) -> ElfSymbol | None:
+        """The symbol that settles what a name means, with no search."""
         symbol = self.elf.symbol(query.name)
         if query.file or query.signature or not symbol or not symbol.is_global:
             return None
-        if not self._functions.is_function(symbol):
-            return self.variables.of_symbol(symbol, query.name)
         overload = f"_Z{len(query.name)}{query.name}"
-        if any(name.startswith(overload) for name in self._mangled_names):
-            return None
-        return self._functions.of_symbol(symbol, query.name)
+        return None if self.elf.symbols_starting(overload) else symbol
 
-    @cached_property
-    def _mangled_names(self) -> list[str]:
-        return [symbol.name for symbol in self.elf.symbols if symbol.name.startswith("_Z")]
+    def _global(self, query: Query) -> _Entity | None:
+        symbol = self._global_symbol(query)
+        if symbol is None:
+            return None
+        finder = self._functions if self._functions.is_function(symbol) else self.variables
+        return finder.of_symbol(symbol, query.name)
 
     def _search(self, query: Query) -> _Entity:
         name = query.name
@@ -151,6 +151,9 @@ class SymbolTable:
         with reading(self.elf, f"'{where}'"):
             if query.file and query.name.isdecimal():
                 return sorted(self.places.of_line(query.file, int(query.name)))
+            sole = self._global_symbol(query)
+            if sole and self._functions.has_one_copy(sole):
+                return [self.places.after_prologue(self.elf.code_address(sole.address))]
             if stops := self.places.of_function(query):
                 return sorted(stops)
             found = self.lookup(where)

@@ -197,7 +197,7 @@ class TypeReader:
         return self._definitions[key]
 
     def _extent(self, die: Die | None) -> tuple[int, int]:
-        """Size and alignment, with no pointer followed: a struct may point to itself, or to half a program."""
+        """Size and alignment, with no pointer followed: a struct may point to itself."""
         inner = peeled(die)
         if die is None or inner is None:
             return 0, 1
@@ -337,7 +337,7 @@ def declared_parameters(function: Die) -> tuple[list[Die], bool]:
             variadic = True
         else:
             parameters += [child] if child.tag == Tag.PARAMETER else child.children(Tag.PARAMETER)
-    # GCC describes all the variants of a constructor by one entry, with hidden parameters that none of them has.
+    # GCC's one entry for all variants of a constructor has hidden parameters that none of them has.
     return [die for die in parameters if die.name not in ("__in_chrg", "__vtt_parm")], variadic
 
 
