@@ -4,7 +4,7 @@ cpu: cortex-m7
 fpu: double
 memory:
   flash: {origin: 0x08000000, size: 2M}
-  # The AXI SRAM, which pyOCD's map omits. The DTCM is smaller, and code cannot run from it.
+  # The AXI SRAM, which pyOCD's map omits. The DTCM is smaller, and pyOCD's flash algorithm borrows it.
   ram:   {origin: 0x24000000, size: 512K}
   dtcm:  {origin: 0x20000000, size: 128K}
   sram4: {origin: 0x38000000, size: 64K}

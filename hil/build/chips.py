@@ -1,7 +1,8 @@
-"""What some chips need in flash, beside a vector table, to boot and to stay unlocked."""
+"""What some chips need in flash and at start-up, to boot and to stay unlocked."""
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from hil.build.compiling import RUNTIME, Unit, assemble, compile_all
@@ -15,6 +16,14 @@ _RP2040_FLASH = 0x10000000
 _BOOT2_SIZE = 252
 #: No protection, and FSEC says "not secured". Code at that address could lock the chip for good.
 _KINETIS_CONFIGURATION = b"\xff" * 12 + b"\xfe\xff\xff\xff"
+#: The K, KV, KW2x and KL8x series. Other Kinetis chips have other watchdogs.
+_HAS_KINETIS_WATCHDOG = re.compile(r"m?k([1-8]\d[dfp]|v[1-5]|w2\dd|l8)")
+
+
+def chip_settings(target: Target) -> dict[str, int]:
+    """For system_cortex_m.c."""
+    chip = target.pyocd.chip.lower()
+    return {"KINETIS_WATCHDOG": bool(_HAS_KINETIS_WATCHDOG.match(chip)), "NRF52": chip.startswith("nrf52")}
 
 
 def chip_objects(job: Job, target: Target, sources: Sources, placement: Placement) -> list[Path]:

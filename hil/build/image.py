@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hil.build import linking, scripts
-from hil.build.chips import chip_objects
+from hil.build.chips import chip_objects, chip_settings
 from hil.build.compiling import RUNTIME, Unit, assemble, compile_all
 from hil.build.placement import Placement
 from hil.build.prepared import find_prepared
@@ -164,6 +164,7 @@ def _compile_glue(
             "GUARD_NULL": _can_guard_null(target),
             "STACK_GUARD": guard.origin if guard else 0,
             "STACK_GUARD_BITS": guard.size.bit_length() - 1 if guard else 0,
+            **chip_settings(target),
         },
         "libc.c": {"SEMIHOSTING": placement.semihosting},
     }

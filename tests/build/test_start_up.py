@@ -219,6 +219,29 @@ def test_a_kinetis_image_leaves_the_chip_unsecured(tmp_path):
     assert elf.read(0x400, 16) == b"\xff" * 12 + b"\xfe\xff\xff\xff"
 
 
+@pytest.mark.parametrize(
+    ("name", "uicr", "expected"),
+    [
+        ("frdm-k64f", 0, [(0x4005200E, 2, 0xC520), (0x4005200E, 2, 0xD928), (0x40052000, 2, 0x1D2)]),
+        ("nrf52840-dk", 0xFFFFFF5A, [(0x40000558, 4, 0x5A)]),
+        ("nrf52840-dk", 0xFFFFFFFF, []),
+    ],
+)
+def test_start_up_stops_a_watchdog_and_keeps_the_debug_port_open(tmp_path, name, uicr, expected):
+    elf = build(target_named(name), write(tmp_path, MISTAKES))
+    cpu = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB | unicorn.UC_MODE_MCLASS)
+    for origin in (0, 0x10000000, 0x20000000, 0x40000000, 0xE0000000):
+        cpu.mem_map(origin, 1 << 20)
+    for address, data in (*elf.chunks, (0x10001208, uicr.to_bytes(4, "little"))):
+        cpu.mem_write(address, data)
+    stores = []
+    cpu.hook_add(
+        unicorn.UC_HOOK_MEM_WRITE, lambda *a: stores.append(a[2:5]), begin=0x40000000, end=0x400FFFFF
+    )
+    cpu.emu_start(elf.entry | 1, elf.symbol("hil_module_init").address & ~1, count=100)
+    assert stores == expected
+
+
 def test_a_pico_image_starts_with_a_second_stage_that_the_boot_rom_accepts(tmp_path):
     elf = build(target_named("raspberry-pi-pico"), write(tmp_path, MISTAKES))
     flash, stage = elf.chunks[0][1], elf.read(0x10000000, 256)

@@ -20,6 +20,13 @@
 #define MPU_PRIVDEFENA 4u
 #define NULL_PAGE_BITS 10
 
+#define WDOG_STCTRLH (*(volatile uint16_t *)0x40052000)
+#define WDOG_UNLOCK (*(volatile uint16_t *)0x4005200E)
+#define WDOG_OFF 0x01D2 /* its reset value, less WDOGEN */
+#define UICR_APPROTECT REGISTER(0x10001208)
+#define APPROTECT_DISABLE REGISTER(0x40000558)
+#define APPROTECT_OPEN 0x5A
+
 extern const uint32_t hil_vectors[];
 
 /* The MPU does not bind vector fetches, so a table at address 0 still works. */
@@ -49,8 +56,22 @@ static void guard_null(void)
     MPU_CTRL = MPU_PRIVDEFENA | MPU_ENABLE;
 }
 
+static void set_up_chip(void)
+{
+    if (HIL_KINETIS_WATCHDOG) { /* it runs from reset, and only the core is quick enough to unlock it */
+        WDOG_UNLOCK = 0xC520;
+        WDOG_UNLOCK = 0xD928;
+        (void)WDOG_STCTRLH; /* the unlocking takes a bus cycle */
+        WDOG_STCTRLH = WDOG_OFF;
+    }
+    /* Newer revisions shut the probe out after a power cycle, unless the firmware agrees with the UICR. */
+    if (HIL_NRF52 && (UICR_APPROTECT & 0xFF) == APPROTECT_OPEN)
+        APPROTECT_DISABLE = APPROTECT_OPEN;
+}
+
 void hil_set_up_core(void)
 {
+    set_up_chip();
     if (HIL_SET_VTOR)
         VTOR = (uintptr_t)hil_vectors;
 #if __ARM_ARCH_ISA_THUMB == 2
