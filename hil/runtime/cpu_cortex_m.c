@@ -59,7 +59,8 @@ void hil_cpu_begin(const struct hil_cpu *cpu)
 uint32_t hil_cpu_end(const struct hil_cpu *cpu)
 {
     uint32_t clobbered = 0;
-    __asm__ volatile("cpsid i" ::: "memory");
+    /* A buffered store to a bad address faults late. Once masked, that fault would wait for the next call. */
+    __asm__ volatile("dsb\n isb\n cpsid i" ::: "memory");
 #if MAINLINE
     if (cpu->has_fp) {
         uint32_t after[16];

@@ -3,7 +3,7 @@
 #include "runtime.h"
 
 #define MAINLINE (__ARM_ARCH_ISA_THUMB == 2)
-#define HAS_LIMITS (MAINLINE && __ARM_ARCH >= 8)
+#define HAS_LIMITS (__ARM_ARCH >= 8) /* where a Cortex-M23 lacks them, they read as 0 */
 #define MPU_CTRL 0xE000ED94
 #define PAD 128 /* keeps the runtime's own frames out of the kernel's stack figure */
 
@@ -42,13 +42,14 @@
 .macro swap_limit new, old
 #if HAS_LIMITS
     mrs r4, control
-    tst r4, #2
-    ite ne
-    mrsne \old, psplim
-    mrseq \old, msplim
-    ite ne
-    msrne psplim, \new
-    msreq msplim, \new
+    lsls r4, #30            /* SPSEL */
+    bmi 8f
+    mrs \old, msplim
+    msr msplim, \new
+    b 9f
+8:  mrs \old, psplim
+    msr psplim, \new
+9:
 #endif
 .endm
 
@@ -74,7 +75,7 @@ function hil_sync_caches
     ubfx r7, r6, #13, #15   /* sets - 1 */
     ubfx r6, r6, #3, #10    /* ways - 1 */
 1:  mov r8, r6
-2:  lsl r10, r8, #30
+2:  lsl r10, r8, #30        /* the M7, M55 and M85 all have four ways of 32-byte lines */
     orr r10, r10, r7, lsl #5
     str r10, [r4, #0x260]   /* DCCISW */
     subs r8, #1

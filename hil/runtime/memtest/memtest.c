@@ -17,6 +17,13 @@ volatile struct job hil_memtest_job;
 #define JOB hil_memtest_job
 #define INLINE static inline __attribute__((always_inline))
 
+/* Without the barrier, a Cortex-M7 would answer the next read from its store buffer, whatever the RAM holds. */
+INLINE void put(volatile uint32_t *at, uint32_t value)
+{
+    *at = value;
+    __asm__ volatile("dsb" ::: "memory");
+}
+
 INLINE int holds(volatile uint32_t *at, uint32_t expected)
 {
     uint32_t actual = *at;
@@ -31,8 +38,8 @@ INLINE void data_bus(volatile uint32_t *word)
 {
     for (uint32_t i = 0; i < 64; i++) {
         uint32_t pattern = i < 32 ? 1u << i : ~(1u << (i - 32));
-        *word = pattern;
-        JOB.other = ~pattern;
+        put(word, pattern);
+        put(&JOB.other, ~pattern);
         if (!holds(word, pattern))
             return;
     }
@@ -48,8 +55,8 @@ INLINE void address_bus(volatile uint32_t *ram, uint32_t words)
             low = ram + line, high = (volatile uint32_t *)((uintptr_t)low | line * 4);
         if (high >= ram + words)
             continue;
-        *low = 0xAAAAAAAA;
-        *high = 0x55555555;
+        put(low, 0xAAAAAAAA);
+        put(high, 0x55555555);
         if (*low == 0x55555555) {
             JOB.other = line * 4;
             holds(low, 0xAAAAAAAA);
@@ -66,7 +73,7 @@ INLINE void march_element(volatile uint32_t *at, uint32_t words)
         if (reads && !holds(at, expect))
             return;
         if (writes)
-            *at = value;
+            put(at, value);
     }
 }
 
@@ -79,10 +86,17 @@ __attribute__((used)) static void run(void)
         address_bus(ram, JOB.words);
     else
         march_element(ram, JOB.words);
-    JOB.done = 1;
+    put(&JOB.done, 1);
 }
 
 uint32_t hil_memtest_stack[32] __attribute__((aligned(8)));
+
+/* Exchanges the stack limits with r6 and r7, since our stack may lie below the firmware's. */
+#if __ARM_ARCH >= 8
+#define SWAP_LIMITS " mrs r0, msplim\n msr msplim, r6\n mov r6, r0\n mrs r0, psplim\n msr psplim, r7\n mov r7, r0\n"
+#else
+#define SWAP_LIMITS ""
+#endif
 
 __attribute__((naked)) void hil_enter(void)
 {
@@ -90,10 +104,12 @@ __attribute__((naked)) void hil_enter(void)
                      " mrs r4, primask\n"
                      " cpsid i\n"
                      " mov r5, sp\n"
+                     " movs r6, #0\n"
+                     " movs r7, #0\n" SWAP_LIMITS
                      " ldr r0, =hil_memtest_stack + 128\n"
                      " mov sp, r0\n"
                      " bl run\n"
-                     " mov sp, r5\n"
+                     " mov sp, r5\n" SWAP_LIMITS
                      " msr primask, r4\n"
                      " .global hil_memtest_done\n"
                      "hil_memtest_done:\n"
