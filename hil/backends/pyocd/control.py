@@ -44,6 +44,8 @@ class Control:
         }
         self._values: dict[int, int] = {}
         self.running = True
+        #: Grows whenever the core may have run.
+        self.runs = 0
         #: What has happened since the core was last let go.
         self.was_reset = self.was_locked_up = self.was_asleep = False
         # Chips with a reset procedure of their own keep pyOCD's delays.
@@ -61,6 +63,7 @@ class Control:
     def take_over(self) -> None:
         """Halt a core that others have had, and catch its faults and resets."""
         self.running = True
+        self.runs += 1
         self.halt()
         self.was_reset = False  # one before now is no surprise
         self._link.put_word(_DEMCR, _TRCENA | _CATCH_ALL)
@@ -182,6 +185,7 @@ class Control:
         self._link.put_word(DFSR, _ALL_CAUSES)
         self._link.put_word(_DHCSR, dhcsr)
         self._values.clear()
+        self.runs += 1
         self.running, self.was_locked_up, self.was_asleep = True, False, False
 
     def _request_halt(self, mask: int) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hil.backends.base import Counter, DebugDevice, Halt, Reason
 from hil.backends.pyocd import probes
+from hil.backends.pyocd.caches import Caches
 from hil.backends.pyocd.comparators import Comparators, is_bkpt
 from hil.backends.pyocd.control import BKPT, DFSR, DWTTRAP, VCATCH, Control
 from hil.backends.pyocd.flash import Flasher
@@ -18,7 +19,7 @@ from hil.errors import ArgumentError, DeviceLost, DeviceUnavailable, HilError, T
 from hil.target.model import Target
 
 _GENERAL = (*(f"r{n}" for n in range(13)), "sp", "lr", "pc", "xpsr")
-_THUMB, _EXECUTION_STATE, _EXCEPTION = 1 << 24, 0x0700FC00, 0x1FF
+_THUMB, _EXECUTION_STATE, _EXCEPTION = 1 << 24, 0x0720FC00, 0x1FF  # state: T, IT/ICI and B
 
 
 class PyocdDevice(DebugDevice):
@@ -38,7 +39,9 @@ class PyocdDevice(DebugDevice):
         self._link = Link(core, self.target, self.probe_id)
         self._control = Control(core, self._link)
         self._comparators = Comparators(core, self._link, self._is_flash)
-        self._flasher = Flasher(chip, self.target, self._link, self._control)
+        caches = Caches(core.name, self._link, self._control)
+        self._link.before_access = caches.before_access
+        self._flasher = Flasher(chip, self.target, self._link, self._control, caches)
         self._halt: Halt | None = None
         self._closed = False
         try:

@@ -15,6 +15,7 @@ from pyocd.core.exceptions import FlashFailure
 from pyocd.core.target import Target as PyocdTarget
 
 from hil._progress import progress
+from hil.backends.pyocd.caches import Caches
 from hil.backends.pyocd.control import Control
 from hil.backends.pyocd.link import Link
 from hil.errors import ArgumentError, BuildError, TargetError
@@ -38,11 +39,12 @@ class _Sector:
 
 
 class Flasher:
-    def __init__(self, chip: Any, target: Target, link: Link, control: Control) -> None:
+    def __init__(self, chip: Any, target: Target, link: Link, control: Control, caches: Caches) -> None:
         self._chip = chip
         self._target = target
         self._link = link
         self._control = control
+        self._caches = caches
 
     def put(self, chunks: Sequence[Chunk]) -> None:
         sectors, in_ram = self._sort(chunks)
@@ -51,7 +53,10 @@ class Flasher:
                 del sectors[0]
                 advance(1)
             if sectors:
-                with self._borrowing_the_core({sector.flash for sector in sectors}):
+                with (
+                    self._caches.turned_off(),
+                    self._borrowing_the_core({sector.flash for sector in sectors}),
+                ):
                     for sector in sectors:
                         self._update(sector)
                         advance(1)

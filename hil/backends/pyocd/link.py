@@ -43,6 +43,8 @@ class Link:
         self._queued_ram: list[tuple[int, int]] = []
         self._expected: list[tuple[Callable[[], Any], Callable[[Any], None]]] = []
         self.lost: str | None = None
+        #: Told the address and size of each `read` and `write`, and whether it writes.
+        self.before_access: Callable[[int, int, bool], None] = lambda address, size, writes: None
 
     def lose(self, why: str) -> DeviceLost:
         self.lost = self.lost or why
@@ -89,6 +91,7 @@ class Link:
             receive(value)
 
     def read(self, address: int, size: int) -> bytes:
+        self.before_access(address, size, False)
         if self.in_ram(address, size):
             return self._read_ram(address, size)
         if self._queued:
@@ -99,6 +102,7 @@ class Link:
             return self._read(address, size)
 
     def write(self, address: int, data: bytes) -> None:
+        self.before_access(address, len(data), True)
         if self.in_ram(address, len(data)):
             self._queued = True
             self._queued_ram.append((address, len(data)))

@@ -1,0 +1,98 @@
+"""The virtual board has no caches, so a model of a Cortex-M7's is put in front of its debug port."""
+
+import pytest
+
+from hil.backends.pyocd import PyocdDevice, caches
+from tests.boards.helpers import RAM, Bare, running_board, target_on
+
+CCR, CCSIDR, CSSELR, ICIALLU, DCCIMVAC, DCCISW = (
+    0xE000E000 + n for n in (0xD14, 0xD80, 0xD84, 0xF50, 0xF70, 0xF74)
+)
+ON = 3 << 16
+LINE = RAM + 0x10020
+
+
+class Cached:
+    """Four ways of 32 sets. Every line lies in the last way."""
+
+    def __init__(self, port, monkeypatch):
+        self.dirty, self.code_is_cached = {}, True
+        self.registers = {CCR: ON, CSSELR: 0, CCSIDR: 31 << 13 | 3 << 3 | 1}
+        self._port, self._read, self._write = port, port.read_memory, port.write_memory
+        monkeypatch.setattr(port, "read_memory", self.read)
+        monkeypatch.setattr(port, "write_memory", self.write)
+
+    def read(self, address, size=32, now=True):
+        if address not in self.registers:
+            return self._read(address, size, now)
+        value = self.registers[address]
+        return value if now else lambda: value
+
+    def write(self, address, value, size=32):
+        if address == DCCIMVAC:
+            self.evict(lambda line: line == value & -32)
+        elif address == DCCISW:
+            self.evict(lambda line: value == 3 << 30 | line & 0x3E0)
+        elif address == ICIALLU:
+            self.code_is_cached = False
+        elif address in self.registers:
+            self.registers[address] = value
+        else:
+            self._write(address, value, size)
+
+    def evict(self, chosen=bool):
+        for line in list(filter(chosen, self.dirty)):
+            self._port.write_memory_block8(line, self.dirty.pop(line))
+
+
+@pytest.fixture(scope="module")
+def board():
+    with running_board() as board:
+        yield board
+
+
+@pytest.fixture
+def backend(board, monkeypatch):
+    monkeypatch.setattr(caches, "_CACHED_CORES", ("Cortex-M4",))
+    with PyocdDevice(target_on(board)) as backend:
+        yield backend
+
+
+@pytest.fixture
+def cache(backend, monkeypatch):
+    return Cached(backend._session.target.selected_core.ap, monkeypatch)
+
+
+@pytest.mark.parametrize("before", [2, 16 << 10])
+def test_a_read_sees_what_only_the_cache_holds(backend, cache, before):
+    data = cache.dirty[LINE] = before.to_bytes(32, "little")
+    assert backend.read(LINE - before, before + 4)[before:] == data[:4]
+
+
+def test_a_write_outlasts_a_dirty_line_and_reaches_the_instruction_side(backend, cache):
+    cache.dirty[LINE] = b"c" * 32
+    backend.write(LINE + 4, b"host")
+    cache.evict()
+    assert backend.read(LINE, 12) == b"cccchostcccc"
+    assert not cache.code_is_cached
+
+
+def test_a_cache_that_the_firmware_turns_on_is_noticed(backend, cache):
+    cache.registers[CCR] = 0
+    bare = Bare(backend)
+    bare.set_word(LINE, 0)
+    bare.run("done")
+    cache.registers[CCR], cache.dirty[LINE] = ON, b"\1" * 32
+    assert bare.word(LINE) == 0x01010101
+
+
+def test_flash_algorithms_run_with_the_caches_empty_and_off(backend, cache, monkeypatch):
+    cache.dirty[LINE] = b"c" * 32
+    chip, seen = backend._session.target, set()
+    resume = chip.resume
+    monkeypatch.setattr(
+        chip, "resume", lambda: seen.add((cache.registers[CCR], len(cache.dirty))) or resume()
+    )
+    backend.flash([(0x40000, b"code")])
+    assert seen == {(0, 0)}
+    assert (cache.registers[CCR], cache.code_is_cached) == (ON, False)
