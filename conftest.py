@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hil.plugin.selection import selection
+from hil.plugin.selection import CHOICE_FIXTURE, selection
 
 pytest_plugins = ["pytester"]
 
@@ -20,22 +20,43 @@ BEHAVIOUR_TARGETS = [
     "qemu-cortex-m55",
     "tests/targets/qemu-gdb-only.yaml",
     "virtual-nrf52840",
+    "tests/targets/gdb-qemu.yaml",
     "tests/targets/gdb-server.yaml",
 ]
+# pyocd gdbserver needs minutes for the suite, so unless targets are chosen it runs only these.
+GDB_SERVER_SAMPLE = {
+    "test_real_and_complex_numbers",
+    "test_arrays_are_copied_back_in_row_major_order",
+    "test_stop_at_a_line_again_and_again",
+    "test_watchpoint",
+    "test_undefined_instruction",
+    "test_lockup",
+    "test_a_driver_with_no_sensor",
+}
 
 
 def pytest_configure(config: pytest.Config) -> None:
     selection(config).set_default(ROOT / "tests" / "behaviour", BEHAVIOUR_TARGETS)
 
 
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    def is_spared(item):
+        choice = item.callspec.params.get(CHOICE_FIXTURE) if hasattr(item, "callspec") else None
+        return choice and choice.label == "gdb-server" and item.originalname not in GDB_SERVER_SAMPLE
+
+    if not selection(config)._chosen:
+        config.hook.pytest_deselected(items=[item for item in items if is_spared(item)])
+        items[:] = [item for item in items if not is_spared(item)]
+
+
 @pytest.fixture(scope="session")
 def _hil_choice(_hil_choice):
     """The gdb backend needs a server, on a port of this process's own."""
-    if _hil_choice.label != "gdb-server":
+    if _hil_choice.label not in ("gdb-qemu", "gdb-server"):
         yield _hil_choice
         return
-    from tests.backends.remote_helpers import pyocd_server
+    from tests.backends.remote_helpers import pyocd_server, qemu_server
 
     target = _hil_choice.target
-    with pyocd_server() as address:
+    with qemu_server("mps2-an386") if _hil_choice.label == "gdb-qemu" else pyocd_server() as address:
         yield replace(_hil_choice, found=replace(target, gdb=replace(target.gdb, address=address)))

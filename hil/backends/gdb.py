@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import socket
+import time
 from collections.abc import Iterator, Sequence
 
 from hil.backends.base import Counter, Halt, Reason
@@ -29,6 +30,7 @@ _DWTTRAP, _VCATCH, _MATCHED = 1 << 2, 1 << 3, 1 << 24
 _VC_CORERESET, _VC_HARDERR = 1, 1 << 10
 _VC_FAULTS = 0xFF0  # VC_MMERR to VC_SFERR; a core ignores those that it lacks
 _LOCKUP_PCS = (0xFFFFFFFE, 0xEFFFFFFE)
+_FIRST_LOOK_S = 1.0
 _NOWHERE = 0xDFFFFFF0  # a pc that no reset gives
 _RESET_COMMANDS = (("reset halt",), ("reset", "halt"))  # OpenOCD's and pyOCD's; J-Link's
 _SRAM = Region("SRAM", 0x1FF00000, 0x20100000)
@@ -43,6 +45,7 @@ class GdbDevice(RemoteDevice):
         self._has_vector_catch = False
         self._boot: int | None = None  # the reset handler, where only a breakpoint can catch a reset
         self._is_fresh = False
+        self._resumed_at, self._look_after_s = 0.0, _FIRST_LOOK_S
         self._transport = _connect(target.gdb.address)
         try:
             self._attach()
@@ -112,6 +115,21 @@ class GdbDevice(RemoteDevice):
             if self._halt.reason is not Reason.REQUEST:
                 return
         super().resume()
+        self._resumed_at = time.monotonic()
+        self._look_after_s = _FIRST_LOOK_S
+
+    def wait(self, timeout_s: float) -> bool:
+        """No server reports lockup, so a long run is halted for a look, at ever longer intervals."""
+        deadline = time.monotonic() + timeout_s
+        while self._has_vector_catch and (due := self._resumed_at + self._look_after_s) < deadline:
+            if super().wait(due - time.monotonic()):
+                return True
+            self.halt()
+            if self.why_halted().reason is not Reason.REQUEST:
+                return True
+            super().resume()
+            self._look_after_s = 2 * (time.monotonic() - self._resumed_at)
+        return super().wait(deadline - time.monotonic())
 
     def close(self) -> None:
         with contextlib.suppress(HilError):

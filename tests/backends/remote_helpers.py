@@ -99,22 +99,15 @@ def word(value):
 
 @contextlib.contextmanager
 def qemu_server(machine="mps2-an385", *arguments):
-    """A QEMU as a user would start it. Yields its gdb address."""
+    """A QEMU as a user would start it, and start it again whenever it ends. Yields its gdb address."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        address, fd = f"127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
-        command = [
-            "qemu-system-arm",
-            "-machine",
-            machine,
-            "-S",
-            "-nodefaults",
-            "-display",
-            "none",
-            *arguments,
-        ]
-        command += ["-chardev", f"socket,id=gdb,fd={fd},server=on,wait=off,nodelay=on", "-gdb", "chardev:gdb"]
-        command += ["-semihosting-config", "enable=on,target=gdb,userspace=on"]
+        fd = listener.fileno()
+        qemu = ["qemu-system-arm", "-machine", machine, "-S", "-nodefaults", "-display", "none", *arguments]
+        qemu += ["-chardev", f"socket,id=gdb,fd={fd},server=on,wait=off,nodelay=on", "-gdb", "chardev:gdb"]
+        qemu += ["-semihosting-config", "enable=on,target=gdb,userspace=on"]
+        command = ["/bin/sh", "-c", 'ulimit -c 0; while :; do "$@"; sleep 0.05; done', "sh", *qemu]
         child = Child(command, pass_fds=[fd], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
     with contextlib.closing(child):
         yield address
 

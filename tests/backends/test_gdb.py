@@ -42,6 +42,8 @@ def test_one_breakpoint_too_many_leaves_the_device_usable(pyocd):
         with pytest.raises(Unsupported, match="6 hardware breakpoints in use"):
             backend.add_breakpoint(fw.done)
         backend.add_breakpoint(fw.stack_top + 512)  # RAM needs no comparator
+        backend.add_breakpoint(fw.trap)  # nor does a bkpt
+        backend.execute(fw.trap, fw.trap, TIMEOUT_S)
         backend.remove_breakpoint(spare[0])
         assert call(backend, fw, fw.add, 2, 3) == 5
 
@@ -76,8 +78,7 @@ def test_lockup_is_named(pyocd):
         fw = boot(backend)
         run(backend, fw, fw.undefined)
         start(backend, fw, fw.undefined)
-        backend.wait(0.1)
-        backend.halt()
+        assert backend.wait(TIMEOUT_S)
         assert backend.why_halted().reason is Reason.LOCKUP
         backend.reset()
         assert call(backend, fw, fw.add, 2, 3) == 5

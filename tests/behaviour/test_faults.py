@@ -98,10 +98,11 @@ def test_wild_stack_pointer(fw, diagnosis):
     diagnosis(hil.DeviceFault, fw.wild_stack, "stack pointer is wild")
 
 
-def test_lockup(fw, diagnosis):
+def test_lockup(device, fw, diagnosis):
     if "lock_up" not in fw:
         pytest.skip("it takes FAULTMASK")
-    diagnosis(hil.DeviceFault, fw.lock_up, "lockup")
+    # QEMU aborts, and only whoever started it can read why.
+    diagnosis(hil.DeviceLost if device.target.name == "gdb-qemu" else hil.DeviceFault, fw.lock_up, "lockup")
 
 
 def test_abort_exit_and_assert(fw, diagnosis):

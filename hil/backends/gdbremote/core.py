@@ -39,7 +39,9 @@ class Core:
                 f"{', '.join(missing[:3])}); check which device it serves"
             )
         self._values: dict[str, int] = {}
+        self._block = b""  # this halt's reply to `g`
         self._changes: dict[str, int] = {}
+        self._reads_singly = True  # `p` is optional, and pyOCD's is always empty
 
     def read(self, address: int, size: int) -> bytes:
         data = self.client.read(address, size)
@@ -91,21 +93,21 @@ class Core:
             self._store({whole: self._fetch(whole) & ~(mask << shift) | (value & mask) << shift})
         else:
             self._set_hidden(name, value)
-        self._values = {}
+        self._values, self._block = {}, b""
 
     def flush(self) -> None:
         """Send the writes that were held back."""
         if changes := self._take_changes():
             self._store(changes)
-            self._values = {}
+            self._values, self._block = {}, b""
 
     def forget(self) -> None:
         """The registers have changed behind our back, as in a reset."""
-        self._values, self._changes = {}, {}
+        self._values, self._block, self._changes = {}, b"", {}
 
     def start(self, action: bytes = b"c", before: Sequence[bytes] = ()) -> None:
         changes = self._take_changes()
-        self._values = {}
+        self._values, self._block = {}, b""
         replies = self.client.run(action, [*before, *self._write_packets(changes)])
         if refusal := next((reply for reply in replies if reply != b"OK"), None):
             raise self.client.transport.fail(f"refused to prepare the core for running ({refusal!r})")
@@ -144,19 +146,24 @@ class Core:
         return {name: value for name, value in changes.items() if self._values.get(name) != value}
 
     def _read_general(self) -> None:
-        reply = self.client.request(b"g")
+        reply = self._read_block()
         values = {}
         for name in GENERAL:
             value = _value_in(reply, self._layout[name].offset, self._layout[name].size)
             values[name] = self._fetch(name) if value is None else value
         self._values = values
 
+    def _read_block(self) -> bytes:
+        self._block = self._block or self.client.request(b"g")
+        return self._block
+
     def _fetch(self, name: str) -> int:
         register = self._layout[name]
-        if reply := self.client.request(b"p%x" % register.number):
+        if self._reads_singly and (reply := self.client.request(b"p%x" % register.number)):
             value = _value_in(reply, 0, register.size)
-        else:  # `p` is optional, and pyOCD's is always empty
-            value = _value_in(self.client.request(b"g"), register.offset, register.size)
+        else:
+            self._reads_singly = False
+            value = _value_in(self._read_block(), register.offset, register.size)
         if value is None:
             raise Unsupported(f"{self.client.transport.name} cannot read the register {name} now")
         return value

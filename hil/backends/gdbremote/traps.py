@@ -16,6 +16,7 @@ class Traps:
         self.watched: set[tuple[int, int]] = set()
         self._client = client
         self._needs_hardware = needs_hardware
+        self._inserted: dict[int, bytes] = {}  # what the server was told, by address
 
     def add(self, address: int) -> None:
         if address not in self.users | self.ours:
@@ -23,14 +24,12 @@ class Traps:
         self.users.add(address)
 
     def remove(self, address: int) -> None:
-        if address in self.users:
-            self.users.remove(address)
-            if address not in self.ours:
-                self._client.request(b"z" + self._breakpoint(address))
+        self.users.discard(address)
+        self._withdraw({address} - self.ours)
 
     def set_ours(self, addresses: Iterable[int]) -> None:
         wanted = frozenset(addresses)
-        self._client.requests([b"z" + self._breakpoint(at) for at in self.ours - wanted - self.users])
+        self._withdraw(self.ours - wanted - self.users)
         self.ours &= wanted
         for address in sorted(wanted - self.ours):
             if address not in self.users:
@@ -56,38 +55,49 @@ class Traps:
     def lifted(self, pc: int, *, watchpoints: bool = False) -> Iterator[None]:
         """Without what would keep the core from stepping at `pc`."""
         traps = self._watchpoints() if watchpoints else []
-        if not self._client.is_qemu and pc in self.users | self.ours:  # QEMU steps through breakpoints
-            traps.append(self._breakpoint(pc))
+        if not self._client.is_qemu and pc in self._inserted:  # QEMU steps through breakpoints
+            traps.append(self._inserted[pc])
         self._client.requests([b"z" + trap for trap in traps])
         yield
         self._insert_again(traps)
 
     def remove_all(self) -> None:
         """Clear the server of our traps, which `restore` puts back."""
-        self._client.requests([b"z" + trap for trap in self._all()])
+        self._client.requests([b"z" + trap for trap in self._watchpoints()])
+        self._withdraw(set(self._inserted))
 
     def restore(self, client: Client) -> None:
         """Set everything again, on a server that has none of it."""
         self._client = client
-        self._insert_again(self._all())
-
-    def _all(self) -> list[bytes]:
-        return self._watchpoints() + [self._breakpoint(at) for at in sorted(self.users | self.ours)]
+        self._inserted = {}
+        self._insert_again(self._watchpoints())
+        for address in sorted(self.users | self.ours):
+            self._insert(address)
 
     def _watchpoints(self) -> list[bytes]:
         return [b"2,%x,%x" % span for span in sorted(self.watched)]
 
-    def _breakpoint(self, address: int) -> bytes:
-        return b"%d,%x,2" % (self._needs_hardware(address), address)
-
     def _insert(self, address: int) -> None:
-        if self._client.request(b"Z" + self._breakpoint(address)) != b"OK":
-            in_use = sum(map(self._needs_hardware, self.users | self.ours))
+        in_hardware = self._needs_hardware(address)
+        if in_hardware and _is_plain_bkpt(self._client.read(address, 2)):
+            return  # it halts the core by itself, and comparators are few
+        trap = b"%d,%x,2" % (in_hardware, address)
+        if self._client.request(b"Z" + trap) != b"OK":
+            in_use = sum(map(self._needs_hardware, self._inserted))
             raise Unsupported(
                 f"cannot set a breakpoint at {address:#010x}: {self._client.transport.name} refuses it, with "
                 f"{in_use} hardware breakpoints in use; remove a breakpoint or a mock, or load with ram=True"
             )
+        self._inserted[address] = trap
+
+    def _withdraw(self, addresses: Iterable[int]) -> None:
+        self._client.requests([b"z" + self._inserted.pop(at) for at in addresses if at in self._inserted])
 
     def _insert_again(self, traps: list[bytes]) -> None:
         if any(reply != b"OK" for reply in self._client.requests([b"Z" + trap for trap in traps])):
             raise self._client.transport.fail("refused a breakpoint that it had accepted before")
+
+
+def _is_plain_bkpt(code: bytes | None) -> bool:
+    """Not `bkpt 0xab`, which a server may serve as semihosting without telling us."""
+    return code is not None and code[1] == 0xBE and code[0] != 0xAB
