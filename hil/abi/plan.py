@@ -57,7 +57,7 @@ class CallPlan:
     result_bytes: int  # how much of the result block matters
     result_block_size: int
 
-    def frame(self, values: Sequence[bytes]) -> bytearray:
+    def frame(self, values: Sequence[bytes | bytearray]) -> bytearray:
         frame = bytearray(self.template)
         for slot, value in zip(self.slots, values, strict=True):
             slot.scatter(value, frame)

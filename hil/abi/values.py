@@ -7,6 +7,7 @@ value, and `make_pointer(address, type)` the value for an address.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -238,14 +239,21 @@ class Record:
     attribute, so none can be mistaken for a member.
     """
 
-    __slots__ = ("_data", "_make_pointer", "_type")
+    __slots__ = ("_data", "_make_pointer", "_pointers", "_type")
 
     def __init__(self, ctype: StructType, data: bytes, make_pointer: MakePointer) -> None:
         self._type = ctype
         self._data = data
         self._make_pointer = make_pointer
+        # Made at once: later, what they point into may have ended, and something else be there.
+        self._pointers = {name: self._unpack(name) for name in _members_with_pointers(ctype)}
 
     def __getitem__(self, name: str) -> Any:
+        return (
+            self._pointers[name] if isinstance(name, str) and name in self._pointers else self._unpack(name)
+        )
+
+    def _unpack(self, name: str) -> Any:
         member = find_member(self._type, name, "record")
         return unpack_member(member, self._data[member.offset :], self._make_pointer)
 
@@ -291,6 +299,16 @@ class Record:
         except Unsupported:
             return "..."
         return np.array2string(value, separator=", ") if isinstance(value, np.ndarray) else repr(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _members_with_pointers(ctype: StructType) -> list[str]:
+    types = {name: find_member(ctype, name, "record").type for name in named_members(ctype)}
+    return [
+        name
+        for name, own in types.items()
+        if own.size and any(isinstance(p, PointerType) for p in parts(own))
+    ]
 
 
 def _equal(ours: Any, theirs: Any) -> bool:
