@@ -137,7 +137,7 @@ def run_size(args: Namespace) -> None:
         return
     rows: list[tuple[object, ...]] = [("region", r["name"], r["used"], f"of {r['size']}") for r in regions]
     rows += [("section", s.name, s.size, f"at {s.address:#010x}") for s in elf.sections]
-    rows += [(s.kind, s.name, s.size, f"at {s.address & ~(s.kind == 'function'):#010x}") for s in symbols]
+    rows += [(s.kind, s.name, s.size, f"at {s.address & ~int(s.kind == 'function'):#010x}") for s in symbols]
     print_table(["kind", "name", "bytes", ""], rows)
 
 

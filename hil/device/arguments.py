@@ -14,7 +14,7 @@ from hil.abi.conventions import CallPlan
 from hil.abi.dlpack import dltensor_members, is_dltensor
 from hil.abi.layout import is_byte
 from hil.device.reference import Reference
-from hil.device.staging import Access, Array, Staged, stage_array
+from hil.device.staging import Access, Array, Staged, can_take_back, stage_array
 from hil.errors import ArgumentError
 from hil.symbols.types import CType, FunctionType, PointerType, StructType, VoidType
 
@@ -120,16 +120,10 @@ class Arguments:
                 data = self.pack(target, dltensor_members(array, target), what)
                 return self._stage_frozen(target, data, what)
             values.check_elements(target, array.dtype, what)
-        if target.const:
-            access = Access.CONST
-        else:
-            # Elements that share an address could not each take their own value back.
-            aliased = 0 in array.strides and any(
-                not s and n > 1 for s, n in zip(array.strides, array.shape, strict=True)
-            )
-            access = (
-                Access.WRITABLE if array.flags.writeable and not (aliased and array.size) else Access.FROZEN
-            )
+        return self._stage(target, array, what)
+
+    def _stage(self, target: CType, array: Array, what: str) -> Staged:
+        access = Access.CONST if target.const else Access.WRITABLE if can_take_back(array) else Access.FROZEN
         return stage_array(array, what, access, self.pieces)
 
     def _stage_bytes(self, target: CType, value: bytearray | bytes | str | memoryview, what: str) -> Staged:
@@ -144,8 +138,7 @@ class Arguments:
             )
         except (ValueError, BufferError) as error:
             raise ArgumentError(f"{what} cannot be passed as bytes: {error}") from None
-        access = Access.CONST if target.const else Access.WRITABLE if array.flags.writeable else Access.FROZEN
-        return stage_array(array, what, access, self.pieces)
+        return self._stage(target, array, what)
 
     def _stage_frozen(self, target: CType, data: bytearray, what: str) -> Staged:
         piece = Staged(what, data, len(data), Access.CONST if target.const else Access.FROZEN)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from hil.backends.base import DebugDevice
+from hil.device import faults
 from hil.device.core import Core
 from hil.device.firmware import Firmware
 from hil.device.flow import Derailed, Why
@@ -15,7 +16,7 @@ from hil.symbols.elf import ElfFile
 
 #: Where C code goes to die. Source builds trap there by themselves.
 FATAL_FUNCTIONS = ("__assert_func", "abort", "_exit", "exit", "__assert_fail")
-_VTOR = 0xE000ED08
+_SYST_RVR, _VTOR = 0xE000E014, 0xE000ED08
 
 
 def reset(core: Core, firmware: Firmware, *, flash: bool) -> None:
@@ -41,6 +42,8 @@ def reset(core: Core, firmware: Firmware, *, flash: bool) -> None:
             debug.reset()
     else:
         debug.reset()
+    if debug.counter and debug.counter.unit == "cycles" and not faults.is_mainline(debug.target):
+        write_word(debug, _SYST_RVR, 0)  # it is unknown after a reset, and the meter takes 0 for unused
     if firmware.started_by_hand:
         _point_at_entry(debug, firmware)
 
@@ -104,8 +107,7 @@ def ready_addresses(firmware: Firmware) -> list[int]:
     if "ready" not in firmware.memo:
         main = firmware.elves[-1].symbol("main")
         if firmware.ready is None and firmware.options is not None and main is not None:
-            thumb_bit = firmware.elves[-1].machine == "arm"
-            firmware.memo["ready"] = [main.address & ~thumb_bit]  # without reading any DWARF
+            firmware.memo["ready"] = [firmware.elves[-1].code_address(main.address)]  # without any DWARF
         else:
             try:
                 firmware.memo["ready"] = firmware.tables[-1].breakpoints(firmware.ready or "main")

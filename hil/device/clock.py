@@ -68,6 +68,15 @@ class Timing:
         """None inside a metered request: what a mock calls is no part of it."""
         return None if self.current else Meter(min(self.budgets, default=None), stack=stack)
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Around calls of our own, which are not the test's to count or bound."""
+        active, self.active = self.active, False
+        try:
+            yield
+        finally:
+            self.active = active
+
     def record(self, count: int | None) -> None:
         for clock in self.clocks:
             clock._count = None if count is None or clock._count is None else clock._count + count

@@ -20,7 +20,7 @@ from hil.device import wire
 from hil.device.breakpoints import Breakpoints
 from hil.device.flow import Derailed, Flow, Why
 from hil.device.lifetime import Lease
-from hil.device.privilege import allow_execution, gain_privilege
+from hil.device.privilege import allow_execution, gain_privilege, stay_awake
 from hil.device.workspace import Workspace
 from hil.errors import HilError, OutOfMemory, Unsupported
 
@@ -233,8 +233,10 @@ class Core:
                 )
             if debug.target.is_cortex_m and not self.pristine:
                 level.privileged = gain_privilege(debug, level.undo)
-                if workspace.code_in_ram and level.privileged:
-                    allow_execution(debug, workspace.code, level.undo)
+                if level.privileged:
+                    stay_awake(debug, level.undo)
+                    if workspace.code_in_ram:
+                        allow_execution(debug, workspace.code, level.undo)
             # Undone first: pc must have left the runtime before its RAM is non-executable again.
             level.undo.callback(debug.restore_context, context)
         level.stack_top = top & -wire.ALIGN

@@ -196,9 +196,9 @@ class _Crash:
             return f"{cause}; the stack pointer is wild: {sp + 1:#x}"
         if halt.address == halt.pc and not self._name_at(halt.pc) and "SIGILL" not in cause:
             return f"{cause}; {faults.BAD_CALL}"
-        return cause + (
-            faults.NULL_NOTE if halt.address is not None and halt.address < faults.NULL_PAGE else ""
-        )
+        if halt.address is not None and halt.address < faults.NULL_PAGE:
+            return f"{faults.NULL} at {halt.address:#x} ({halt.detail or halt.reason.value})"
+        return cause
 
     def _name_at(self, pc: int) -> str | None:
         symbols = (table.elf.symbol_at(pc) for table in self._session.tables)
@@ -208,8 +208,7 @@ class _Crash:
         """If the core stands at the entry of `abort` or the like, say so, with the arguments."""
         pc = self._registers.get("pc")
         for elf in (table.elf for table in self._session.tables):
-            thumb_bit = elf.machine == "arm"
-            names = [s.name for s in elf.symbols if s.address & ~thumb_bit == pc]
+            names = [s.name for s in elf.symbols if elf.code_address(s.address) == pc]
             arguments = [self._registers.get(name, 0) for name in _ARGUMENT_REGISTERS[elf.machine]]
             if supplied := [name.removeprefix("hil_supplied_") for name in names if "hil_supplied_" in name]:
                 return (

@@ -126,7 +126,7 @@ class Express:
         memory, offset = session.core.bell.memory, address - session.core.bell.origin
         memory[offset : offset + size] = replay.image
         values = list(args)
-        for index, values[index], span in replay.arrays:  # noqa: B020 (the address replaces the array)
+        for index, values[index], span in replay.arrays:  # the address replaces the array
             memory[span] = args[index]
         try:
             result = self._exchange(session, address, values, args, replay)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from hil.backends.base import DebugDevice
 from hil.errors import ArgumentError
-from hil.target.model import Region
+from hil.target.model import Region, Target
 
 NMI = 2
 FAULT_EXCEPTIONS = {3: "HardFault", 4: "MemManage", 5: "BusFault", 6: "UsageFault", 7: "SecureFault"}
@@ -16,12 +16,12 @@ SYSTEM_SPACE = 0xE000_0000
 #: A stack pointer this far below the stack has overflowed it; one further off is simply wild.
 LARGEST_FRAME = 15 << 20
 NULL_PAGE = 1024
-NULL_NOTE = ", which is a NULL pointer dereference"
+NULL = "a NULL pointer dereference"
 BAD_CALL = "probably a call through a bad function pointer, or an overwritten return address"
 LOCKUP = "lockup: a fault that the core could not take, such as one in a fault handler or with faults masked"
 STRAY_BREAKPOINT = "a stray breakpoint instruction (bkpt)"
 
-_CFSR = 0xE000ED28
+_CFSR, _SFSR = 0xE000ED28, 0xE000EDE4
 _MMARVALID, _BFARVALID, _STKOF = 1 << 7, 1 << 15, 1 << 20
 _STACKING = 1 << 4 | 1 << 12
 _CFSR_CAUSES = {
@@ -45,6 +45,16 @@ _CFSR_CAUSES = {
     5: "MLSPERR: the MPU forbade saving the floating-point state",
 }
 _HFSR_VECTTBL = 1 << 1
+_SFARVALID = 1 << 6
+_SFSR_CAUSES = {
+    0: "INVEP: a Non-secure call to Secure code that is no entry point",
+    1: "INVIS: an exception frame with a bad integrity signature",
+    2: "INVER: an invalid exception return",
+    3: "AUVIOL: a Non-secure access to Secure memory",
+    4: "INVTRAN: a plain branch from Secure to Non-secure code",
+    5: "LSPERR: the security attribution forbade saving the floating-point state",
+    7: "LSERR: an error in the lazy saving of the floating-point state",
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,11 @@ class Fault:
     #: Those of the code that faulted. Without "pc" if the core could not stack them.
     registers: dict[str, int]
     stack_limit: bool = False
+
+
+def is_mainline(target: Target) -> bool:
+    """Baseline cores have no fault status, BASEPRI or cycle counter."""
+    return target.architecture not in ("armv6-m", "armv8-m.base")
 
 
 def interrupted(debug: DebugDevice, registers: Mapping[str, int]) -> dict[str, int] | None:
@@ -69,7 +84,7 @@ def interrupted(debug: DebugDevice, registers: Mapping[str, int]) -> dict[str, i
 def decode(debug: DebugDevice, registers: dict[str, int], at_entry: bool, stack: Region | None) -> Fault:
     """`stack` is ours, whose limit we know."""
     exception = registers["xpsr"] & 0x1FF
-    mainline = debug.target.architecture not in ("armv6-m", "armv8-m.base")
+    mainline = is_mainline(debug.target)
     cfsr, hfsr, _, mmfar, bfar = struct.unpack("<5I", debug.read(_CFSR, 20)) if mainline else (0,) * 5
     before = registers
     if at_entry:
@@ -88,15 +103,23 @@ def decode(debug: DebugDevice, registers: dict[str, int], at_entry: bool, stack:
         return Fault(f"the stack pointer is wild: {refused_sp:#010x} (STKOF)", None, before)
     if hfsr & _HFSR_VECTTBL:
         causes.append("VECTTBL: the vector table cannot be read")
+    if not causes and mainline and debug.target.architecture.startswith("armv8"):
+        sfsr, sfar = struct.unpack("<2I", debug.read(_SFSR, 8))  # 0 without the Security Extension
+        causes = [text for bit, text in _SFSR_CAUSES.items() if sfsr >> bit & 1]
+        address = sfar if sfsr & _SFARVALID else None
+    kind = FAULT_EXCEPTIONS[exception]
     if not causes:
         cause, address = _deduce(debug, before)
         causes.append(cause)
+    elif address is not None and address < NULL_PAGE:
+        kind = f"{causes[0].partition(':')[0]}, {kind}"
+        causes[0] = f"{NULL} at {address:#010x}"
     elif address is not None:
-        causes[0] += f", {address:#010x}" + (NULL_NOTE if address < NULL_PAGE else "")
+        causes[0] += f", {address:#010x}"
     if "pc" not in before:
         causes.append(f"sp is {before['sp']:#010x}, and the place of the fault was lost with the stack")
     status = f"; CFSR={cfsr:#010x}, HFSR={hfsr:#010x}" if mainline else ""
-    cause = f"{'; '.join(causes)} ({FAULT_EXCEPTIONS[exception]}{status})"
+    cause = f"{'; '.join(causes)} ({kind}{status})"
     return Fault(cause, address, before, stack_limit=bool(cfsr & _STKOF))
 
 
@@ -144,9 +167,9 @@ def _deduce(debug: DebugDevice, registers: Mapping[str, int]) -> tuple[str, int 
     address, width = access
     if address % width:
         return f"an unaligned access of {width} bytes at {address:#010x}", address
-    return f"an access to a bad address, {address:#010x}" + (
-        NULL_NOTE if address < NULL_PAGE else ""
-    ), address
+    if address < NULL_PAGE:
+        return f"{NULL} at {address:#010x}", address
+    return f"an access to a bad address, {address:#010x}", address
 
 
 def _access(instruction: int, registers: Mapping[str, int]) -> tuple[int, int] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -83,7 +84,7 @@ class Interceptor:
     def mock(self, kernel: Kernel, function: Callable[..., object]) -> Iterator[Mock]:
         session, mock, name = self._session, Mock(), kernel.name
         kernel._scope.check()
-        address = kernel.address & ~session.core.backend.target.is_cortex_m
+        address = kernel._entry
 
         def answer(*args: object) -> object:
             mock.calls.append(args)
@@ -114,9 +115,9 @@ class Interceptor:
             if known.function == function and known.ctype.name == ctype.name:
                 known.passed_in = operation
                 return address | thumb_bit
-        address = first + _CALLBACK_BYTES * len(self._callbacks)
         if len(self._callbacks) == wire.CALLBACKS:
-            address = self._recycle(operation, what)
+            self._recycle(operation, what)
+        address = next(at for at in itertools.count(first, _CALLBACK_BYTES) if at not in self._callbacks)
         entry = self._callbacks[address] = _Callback(function, ctype, operation)
 
         def answer(*args: object) -> object:
@@ -127,16 +128,22 @@ class Interceptor:
             session.core.breakpoints.add(address, self._trap(f"the callback for {what}", ctype, answer))
         return address | thumb_bit
 
-    def _recycle(self, operation: int, what: str) -> int:
-        """The oldest stub that C used at once and never since, like a comparison function."""
-        for address, known in self._callbacks.items():
-            if known.transient and known.passed_in != operation:
+    def _recycle(self, operation: int, what: str) -> None:
+        """Free the stubs that C used at once, like a comparison function, and has stored nowhere in sight."""
+        session = self._session
+        target = session.core.backend.target
+        spans = [(s.address, s.size) for table in session.tables for s in table.elf.sections if s.writable]
+        spans += [(block.address, block.size) for block in session.blocks]
+        contents = [session.read(address, size) for address, size in spans]
+        for address, known in list(self._callbacks.items()):
+            pointer = (address | target.is_cortex_m).to_bytes(target.word_size, "little")
+            if known.transient and known.passed_in != operation and not any(pointer in c for c in contents):
                 del self._callbacks[address]
-                return address
-        raise OutOfMemory(
-            f"{what}: C may still hold all {wire.CALLBACKS} Python callbacks of this boot; "
-            "pass the same callable again, or reset the device"
-        )
+        if len(self._callbacks) == wire.CALLBACKS:
+            raise OutOfMemory(
+                f"{what}: C may still hold all {wire.CALLBACKS} Python callbacks of this boot; "
+                "pass the same callable again, or reset the device"
+            )
 
     def _trap(self, what: str, ctype: FunctionType, function: Callable[..., object]) -> Trap:
         session = self._session

@@ -108,6 +108,11 @@ class Kernel(Reference, KernelBase):
         return f"<Kernel {self.name}>"
 
     @property
+    def _entry(self) -> int:
+        """The address of its first instruction."""
+        return self._scope.table.elf.code_address(self._address)
+
+    @property
     def _type(self) -> FunctionType:
         if self._function.type is None:
             raise SymbolError(

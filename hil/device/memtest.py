@@ -161,7 +161,8 @@ class _Program:
         except DeviceFault as fault:
             self._session.fail()
             raise DeviceFault(
-                f"the test of {part} crashed ({fault}): there may be no RAM there, or its controller is not set up"
+                f"the test of {part} crashed ({fault}): there may be no RAM there, "
+                "or its controller is not set up"
             ) from None
         _, failed, *details = _OUTCOME.unpack(debug.read(self._job, _OUTCOME.size))
         return _Failure(*details) if failed else None
@@ -195,7 +196,7 @@ def _verdict(failure: _Failure, elsewhere: _Failure | None) -> MemoryCorruption:
 
 def _aliased(address: int, line: int) -> MemoryCorruption:
     return MemoryCorruption(
-        f"address line A{line.bit_length() - 1} is stuck, open or shorted, or the RAM is smaller than stated: "
-        f"{address:#010x} and {address ^ line:#010x} are the same word",
+        f"address line A{line.bit_length() - 1} is stuck, open or shorted, or the RAM is smaller than "
+        f"stated: {address:#010x} and {address ^ line:#010x} are the same word",
         address=address,
     )

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from hil.backends.base import Counter, DebugDevice
 from hil.device import wire
-from hil.device.faults import NMI
+from hil.device.faults import NMI, is_mainline
 from hil.device.flow import Derailed, Why
 from hil.device.privilege import read_word, write_word
 from hil.errors import BudgetExceeded, Unsupported
@@ -277,7 +277,7 @@ class Meter:
 
 
 def _cycle_counter(debug: DebugDevice) -> _Source:
-    if debug.target.architecture not in ("armv6-m", "armv8-m.base"):
+    if is_mainline(debug.target):
         write_word(debug, _DEMCR, read_word(debug, _DEMCR) | 1 << 24)  # TRCENA
         if debug.target.cpu == "cortex-m7":
             write_word(debug, _DWT_LAR, 0xC5ACCE55)

@@ -104,6 +104,7 @@ class Module:
         self._present = Lease(session.boot)
         self._binding.modules.sort(key=lambda module: module is not self)
         if (init := elf.symbol("hil_module_init")) is not None:
-            Kernel(self, Function(init.name, init.address, init.size, _INIT))()
+            with session.timing.suspended():
+                Kernel(self, Function(init.name, init.address, init.size, _INIT))()
         for snapshot in session.snapshots:
             snapshot._include(elf)

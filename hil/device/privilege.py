@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 
 from hil.backends.base import DebugDevice
+from hil.device.faults import is_mainline
 from hil.errors import Unsupported
 from hil.target.model import Region
 
-_SHPR3 = 0xE000ED20
+_SCR, _SHPR3 = 0xE000ED10, 0xE000ED20
+_SLEEPONEXIT = 1 << 1
 _MPU_TYPE, _MPU_CTRL, _MPU_RNR, _MPU_RBAR, _MPU_RASR = range(
     0xE000ED90, 0xE000EDA4, 4
 )  # RASR is RLAR on Armv8-M
@@ -39,13 +41,20 @@ def gain_privilege(debug: DebugDevice, undo: contextlib.ExitStack) -> bool:
 
 def _hold_off_task_switches(debug: DebugDevice, undo: contextlib.ExitStack) -> None:
     """A scheduler would take the privilege away as it switches back. More urgent interrupts still run."""
-    if debug.target.architecture in ("armv6-m", "armv8-m.base"):
+    if not is_mainline(debug.target):
         return
     before = debug.read_registers(["basepri"])
     pendsv = read_word(debug, _SHPR3) >> 16 & 0xFF
     if 0 < pendsv < (before["basepri"] or 0x100):
         debug.write_registers({"basepri": pendsv})
         undo.callback(debug.write_registers, before)
+
+
+def stay_awake(debug: DebugDevice, undo: contextlib.ExitStack) -> None:
+    """With SLEEPONEXIT, the first interrupt would never return to the call."""
+    if (scr := read_word(debug, _SCR)) & _SLEEPONEXIT:
+        write_word(debug, _SCR, scr & ~_SLEEPONEXIT)
+        undo.callback(write_word, debug, _SCR, scr)
 
 
 def allow_execution(debug: DebugDevice, code: Region, undo: contextlib.ExitStack) -> None:

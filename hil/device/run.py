@@ -44,7 +44,7 @@ class Run:
         with self._guarded():
             flow = core.flow
             self._refuse_timing()
-            entry = kernel.address & ~core.backend.target.is_cortex_m
+            entry = kernel._entry
             core.prepare(stay=False)
             call.request.send(wire.Op.CALL, call.body, stay=False)
             with core.breakpoints.at([entry]):

@@ -24,7 +24,9 @@ class SerialPort:
         self._latency_s = _LATENCY_S["://" in self._name and not self._name.startswith("hwgrep")]
         self._held = bytearray()
         try:
-            self._port = serial.serial_for_url(self._name, self.baud, timeout=0, write_timeout=5, do_not_open=True)
+            self._port = serial.serial_for_url(
+                self._name, self.baud, timeout=0, write_timeout=5, do_not_open=True
+            )
             if power is not None and power.line and power.port is None:
                 setattr(self._port, power.line, power.invert)  # or opening the port would cut the power
             self._port.open()

@@ -75,6 +75,18 @@ def stage_array(array: Array, what: str, access: Access, pieces: list[Staged]) -
     return own
 
 
+def can_take_back(array: Array) -> bool:
+    """Elements that share an address, as in a sliding window, could not each take their own value back."""
+    if not array.flags.writeable or array.flags.forc:
+        return array.flags.writeable
+    extent = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < extent:
+            return False
+        extent += stride * (length - 1)
+    return True
+
+
 def _device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 

@@ -139,22 +139,22 @@ class Destination:
     def of(cls, session: Session, where: Where, when: Condition | None) -> Destination:
         if when is not None and not callable(when):
             raise ArgumentError(f"when={when!r} must be a function of the stop, such as lambda stop: ...")
-        thumb_bit = session.core.backend.target.is_cortex_m
+        target = session.core.backend.target
         if isinstance(where, Kernel):
             where._scope.check()
             try:
-                inside = range(where.address & ~thumb_bit, where.address + where._function.size)
+                inside = range(where._entry, where._entry + where._function.size)
                 addresses = where._scope.table.breakpoints(where.name)
                 return cls(
                     addresses if any(address in inside for address in addresses) else [inside.start],
                     name=where.name,
                 )
             except SymbolError:
-                return cls([where.address & ~thumb_bit])
+                return cls([where._entry])
         if isinstance(where, numbers.Integral):
-            if not 0 <= int(where) < 1 << 8 * session.core.backend.target.word_size:
+            if not 0 <= int(where) < 1 << 8 * target.word_size:
                 raise ArgumentError(f"{where} is not an address")
-            return cls([int(where) & ~thumb_bit])
+            return cls([int(where) & ~1 if target.is_cortex_m else int(where)])
         if isinstance(where, str):
             return cls(session.search(lambda table: table.breakpoints(where)), name=where)
         if not isinstance(where, _Written):

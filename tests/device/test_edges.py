@@ -51,6 +51,31 @@ def test_a_pointer_into_a_buffer_has_its_bounds_and_its_lifetime(board, fw):
         pointer.read()
 
 
+def test_a_pointer_in_a_record_ends_with_what_it_points_into(board, fw):
+    with board.put(ints(1)) as buffer:
+        records = fw.make_node(buffer), fw.make_node(ints(2))
+    board.put(ints(3))
+    for record in records:
+        with pytest.raises(hil.StaleHandle):
+            record["next"].read()
+
+
+def test_a_write_to_overlapping_elements_does_not_vanish(fw):
+    windows = np.lib.stride_tricks.sliding_window_view(ints(1, 2, 3), 2, writeable=True)
+    with pytest.raises(hil.ArgumentError, match="cannot take the change"):
+        fw.copy(windows, ints(9))
+    apart = np.zeros((3, 4), np.int32)[::-1, ::2].T
+    fw.copy(apart, ints(9))
+    assert apart[0, 0] == 9
+
+
+def test_a_callback_that_c_has_stored_is_never_given_to_another(fw):
+    fw.subscribe(0, lambda: -1)
+    for n in range(40):  # more than there are stubs
+        assert fw.subscribe(1, lambda n=n: n) == n
+    assert (fw.fire(0), fw.fire(1)) == (-1, 39)
+
+
 def test_a_const_buffer_may_be_written_through_a_pointer_beside_it(board, fw):
     buffer = board.put(ints(1, 2))
     fw.copy(board.pointer(buffer.address + 4, "int"), buffer)
@@ -137,6 +162,32 @@ def test_a_snapshot_covers_a_module_that_comes_back_later(board, fw):
 def test_the_console_shows_a_boot_that_was_still_to_come(board, fw):
     board._begin_test()
     assert "booted" in board.console.text
+
+
+@on_qemu
+def test_a_clock_does_not_count_a_module_coming_back(board, fw):
+    module = board.load_module(MODULE, defines={"STEP": 1})
+    alone = module.advance.measure().count
+    board.reset()
+    clock = board.clock().start()
+    module.advance()
+    assert clock.stop() == alone
+
+
+@on_qemu
+def test_sleep_on_exit_is_off_during_a_call_and_then_put_back(board, fw):
+    scr = 0xE000ED10
+    board.run_for(0.001)
+    board.write32(scr, 2)
+    assert fw.sense(board.pointer(scr, "int")) == 0
+    board.run_for(0.001)
+    assert board.read32(scr) == 2
+
+
+@on_qemu
+def test_a_null_pointer_leads_its_report(fw):
+    with pytest.raises(hil.DeviceFault, match=r"crashed: a NULL pointer dereference at 0x0+ \(DACCVIOL, Mem"):
+        fw.sense(None)
 
 
 @on_qemu

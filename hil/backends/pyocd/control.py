@@ -153,7 +153,7 @@ class Control:
             self._put(_SPECIAL, sum((special[name] & 0xFF) << at for name, at in _SPECIAL_SHIFTS.items()))
         for name, selector in selectors.items():
             if name != "xpsr" and selector != _SPECIAL:
-                self._put(selector, values[name] & ~(name == "pc"))
+                self._put(selector, values[name] & ~int(name == "pc"))
 
     def forget_registers(self) -> None:
         self._values.clear()
