@@ -139,12 +139,24 @@ class Functions:
         )
         return tuple(f"({', '.join(names + ['...'] * variadic)}){suffix}" for names in spellings)
 
+    def _symbol_name(self, die: Die) -> str:
+        """GCC records no mangled name for a C++ function with internal linkage, so its code is asked."""
+        if die.symbol_name == die.name and die.first_origin.unit.is_cpp:
+            for start, _ in self._program.live_ranges(die)[:1]:
+                if (
+                    (symbol := self._elf.symbol_at(start))
+                    and symbol.name.startswith("_Z")
+                    and not symbol.is_global
+                ):
+                    return symbol.name.partition(".")[0]
+        return die.symbol_name or ""
+
     def _symbol_of(self, dies: list[Die]) -> tuple[ElfSymbol | None, Die]:
         """The callable symbol of one source function, and the entry that describes it best."""
         named = [
             (symbol, die)
             for die in dies
-            for symbol in self._elf.symbols_named(die.symbol_name or "")
+            for symbol in self._elf.symbols_named(self._symbol_name(die))
             if symbol.kind != "object" and not _DELETING_DESTRUCTOR.fullmatch(symbol.name)
         ]
         named.sort(key=lambda pair: not pair[0].is_global)
@@ -169,7 +181,7 @@ class Functions:
 
     def _clones_of(self, dies: list[Die]) -> list[ElfSymbol]:
         starts = {start for die in dies for start, _ in self._program.live_ranges(die)}
-        names = dict.fromkeys(die.symbol_name or "" for die in dies)
+        names = dict.fromkeys(map(self._symbol_name, dies))
         return [s for name in names for s in self.clones(name) if self._elf.code_address(s.address) in starts]
 
     def has_one_copy(self, symbol: ElfSymbol) -> bool:

@@ -202,7 +202,7 @@ class Places:
 
 
 def _is_optimised(function: Die, rows: list[Row]) -> bool:
-    """The function's own DWARF counts before the unit's flags, which an attribute or a pragma can override."""
+    """The function's own DWARF counts before the unit's flags, which an attribute can override."""
     locations = [die.get(At.LOCATION) for die in function.children(Tag.PARAMETER)]
     if any(isinstance(location, int) for location in locations) or (
         len(rows) > 1 and rows[0].address == rows[1].address

@@ -43,6 +43,8 @@ def test_overloads(table):
         ("geo::Shape::count", "_ZN3geo5Shape5countEv"),
         ("geo::Shape::Shape", "_ZN3geo5ShapeC2Ei"),
         ("largest<int>", "_Z7largestIiET_S0_S0_"),
+        ("internal", "_ZL8internali"),
+        ("unnamed", "_ZN12_GLOBAL__N_17unnamedEi"),
         ("::plain", "_Z5plainc"),
         ("_Z5plainc", "_Z5plainc"),
     ],
@@ -86,6 +88,7 @@ def test_classes(table):
 def test_variables_and_constants(table):
     assert (stored(table, "geo::made"), stored(table, "geo::Shape::instances")) == (2, 3)
     assert (table.lookup("geo::Unit::inch").value, table.lookup("geo::left").value) == (200, -1)
+    assert stored(table, "internal_level") == 6
     corners = table.lookup("geo::corners")
     assert getattr(corners, "value", None) == 4 or stored(table, "geo::corners") == 4
 

@@ -93,7 +93,7 @@ def test_paths_match_on_whole_components():
         assert table.breakpoints(f"{path}:{line}") == table.breakpoints(at("add body"))
     for path, message in (
         ("ames.c", "did you mean 'names.c'"),
-        ("bols/names.c", "no lines"),
+        ("bols/names.c", "no line information"),
         ("names.c", "ambiguous.*other/names.c"),
     ):
         with pytest.raises(SymbolError, match=message):

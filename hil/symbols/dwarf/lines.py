@@ -65,6 +65,8 @@ class LineTable:
             for name in iter(cursor.string, ""):
                 folder, _, _ = cursor.uleb(), cursor.uleb(), cursor.uleb()
                 self._names.append((folders[folder], name))
+        if not all(isinstance(part, str) for name in self._names for part in name):
+            raise TypeError("a file's name is not a string")
         self._paths: dict[int, str] = {}
 
     def _described_entries(self, cursor: Cursor) -> list[dict[int, Any]]:
@@ -82,7 +84,7 @@ class LineTable:
 
     def path(self, file: int) -> str:
         if file not in self._paths:
-            self._paths[file] = join_path(self._unit.root.get(At.COMP_DIR, ""), *self._names[file])
+            self._paths[file] = join_path(self._unit.folder, *self._names[file])
         return self._paths[file]
 
     def files_matching(self, wanted: str) -> set[int]:

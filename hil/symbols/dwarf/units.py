@@ -174,9 +174,13 @@ class Unit:
         """The main source file, as the compiler was given it."""
         return self.root.name or ""
 
+    @property
+    def folder(self) -> str:
+        return str(self.root.get(At.COMP_DIR, ""))
+
     @cached_property
     def full_path(self) -> str:
-        return join_path(self.root.get(At.COMP_DIR, ""), self.path)
+        return join_path(self.folder, self.path)
 
     @cached_property
     def is_cpp(self) -> bool:
