@@ -141,8 +141,11 @@ class Client:
             if codec.is_output(packet):
                 self._on_output(codec.unhex(packet[1:]))
             elif isinstance(stop := codec.parse_stop(packet), HostCall):
-                # The server is deaf to an interrupt during a call; the reply carries it instead.
-                self.transport.send([self._serve(stop) + (b",C" if self._interrupting else b"")])
+                # The server is deaf to an interrupt during a call; the reply carries it instead. QEMU 10
+                # reports no stop after a plain reply, so it is always interrupted, and started again.
+                self._interrupt_lingers |= self.is_qemu
+                halts = self._interrupting or self.is_qemu
+                self.transport.send([self._serve(stop) + (b",C" if halts else b"")])
             elif self._is_stale(stop):
                 self.transport.send([self._action])
             else:
@@ -152,7 +155,7 @@ class Client:
         return self.stop
 
     def _is_stale(self, stop: Stopped | Exited) -> bool:
-        """pyOCD keeps an interrupt that came too late for one run, and ends the next run with it."""
+        """An interrupt that nobody wants: one after a host call, or a late one that pyOCD has kept."""
         by_interrupt = isinstance(stop, Stopped) and stop.signal == codec.SIGINT
         stale = by_interrupt and self._interrupt_lingers and not self._interrupting
         self._interrupt_lingers = self._interrupting and not by_interrupt and not self.is_qemu

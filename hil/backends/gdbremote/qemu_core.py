@@ -1,8 +1,9 @@
 """Makes up for what QEMU's gdb stub drops or hides, whoever started that QEMU.
 
 The stub answers OK to a write to a peripheral or to nothing, and ignores it; QEMU 7 does not show
-the special registers. So the core does these itself: we borrow a few bytes of code for one instruction,
-step it, and put everything back. QEMU's own map of the address space says which writes need that.
+the special registers, and QEMU 10 ignores writes to them. So the core does these itself: we borrow a few
+bytes of code for one instruction, step it, and put everything back. QEMU's own map of the address space says
+which writes need that.
 
 An unprivileged core is first made privileged, by way of a HardFault that is undone at once.
 """
@@ -31,7 +32,8 @@ _STEP_ATTEMPTS = 5
 _WAKE_TIMEOUT_S = 1.0
 
 NOP, _BX_LR, _BKPT = b"\x00\xbf", b"\x70\x47", b"\x00\xbe"
-_WFI = (b"\x30\xbf", b"\xaf\xf3\x03\x80")
+#: WFI, and WFE, in which a newer QEMU sleeps too. Each has two widths.
+_WAITS = (b"\x30\xbf", b"\xaf\xf3\x03\x80", b"\x20\xbf", b"\xaf\xf3\x02\x80")
 _STORES = {4: b"\x08\x60", 2: b"\x08\x80", 1: b"\x08\x70"}  # str, strh and strb r0, [r1]
 _SPECIAL = {"msp": 8, "psp": 9, "primask": 16, "control": 20}  # the SYSm field of mrs and msr
 _SPECIAL_MAINLINE = {"basepri": 17, "faultmask": 19}
@@ -50,6 +52,8 @@ class QemuCore(Core):
 
     def __init__(self, client: Client, target: Target) -> None:
         super().__init__(client, target)
+        special = (*_SPECIAL, *_SPECIAL_MAINLINE)  # as prefixes, they cover the limits and the banked copies
+        self._layout = {name: entry for name, entry in self._layout.items() if not name.startswith(special)}
         #: How many instructions of ours the core has run.
         self.borrowed = 0
         self._may_sleep = self._is_undoing = False
@@ -119,8 +123,8 @@ class QemuCore(Core):
         self._wake()
         pc = self.get("pc")
         code = self.client.read(pc, 4) or b""
-        if wfi := next((wfi for wfi in _WFI if code.startswith(wfi)), None):  # it would sleep for good
-            self.set("pc", pc + len(wfi))
+        if wait := next((wait for wait in _WAITS if code.startswith(wait)), None):  # it would sleep for good
+            self.set("pc", pc + len(wait))
             return Stopped(0)
         return self._step_surely()
 
@@ -231,7 +235,7 @@ class QemuCore(Core):
             self._may_sleep = False
             pc = self.get("pc")
             before = self.client.read(pc - 4, 4) if pc >= 4 else None
-            if before is None or before.endswith(_WFI):
+            if before is None or before.endswith(_WAITS):
                 self._end_sleep()
 
     def _end_sleep(self) -> None:

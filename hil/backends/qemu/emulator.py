@@ -151,7 +151,7 @@ def _command(settings: QemuSettings, doorbell: Doorbell | None) -> list[str]:
             "macOS: brew install qemu), or give its path as qemu.binary in the target file"
         )
     command = [binary, "-machine", settings.machine, "-accel", "tcg", "-S", "-nodefaults", "-display", "none"]
-    command += ["-gdb", "chardev:gdb", "-mon", "chardev=qmp,mode=control"]
+    command += ["-gdb", "chardev:gdb", "-qmp", "chardev:qmp"]
     command += ["-object", "qtest,id=bus,chardev=qtest,log=none"]
     # A reset by the firmware stops the machine instead, and so reaches us as a stop reply.
     command += ["-action", "reboot=shutdown,shutdown=pause"]
