@@ -18,7 +18,7 @@ from hil.backends.gdbremote.codec import Stopped
 from hil.backends.gdbremote.contents import Span
 from hil.backends.gdbremote.core import GENERAL, IPSR, Core
 from hil.backends.gdbremote.descriptions import MemoryArea, parse_memory_map
-from hil.backends.gdbremote.device import FAULTS, RemoteDevice
+from hil.backends.gdbremote.device import FAULTS, VTOR, RemoteDevice
 from hil.backends.gdbremote.qemu_core import QemuCore
 from hil.backends.gdbremote.transport import Transport
 from hil.backends.gdbremote.traps import Traps
@@ -29,6 +29,7 @@ _DFSR, _DEMCR, _DWT_CTRL, _DWT_COMP = 0xE000ED30, 0xE000EDFC, 0xE0001000, 0xE000
 _DWTTRAP, _VCATCH, _MATCHED = 1 << 2, 1 << 3, 1 << 24
 _VC_CORERESET, _VC_HARDERR = 1, 1 << 10
 _VC_FAULTS = 0xFF0  # VC_MMERR to VC_SFERR; a core ignores those that it lacks
+_RESET = 1  # its place in the vector table
 _LOCKUP_PCS = (0xFFFFFFFE, 0xEFFFFFFE)
 _FIRST_LOOK_S = 1.0
 _NOWHERE = 0xDFFFFFF0  # a pc that no reset gives
@@ -219,6 +220,8 @@ class GdbDevice(RemoteDevice):
     def _came_out_of_reset(self) -> None:
         super()._came_out_of_reset()
         self._boot = self._core.get("pc") if self._core.client.is_qemu else None
+        if self._boot is None:  # or the next halt would look like this reset's vector catch
+            self._core.write_word(_DFSR, _VCATCH)
 
     def _own_breakpoints(self) -> frozenset[int]:
         return self._handlers if self._boot is None else self._handlers | {self._boot}
@@ -235,11 +238,22 @@ class GdbDevice(RemoteDevice):
             return None
         status = self._core.read_word(_DFSR)
         self._core.write_word(_DFSR, status)  # its bits are sticky
+        if not status and stop.signal != codec.SIGINT and self._is_caught(exception, pc):
+            status = _VCATCH
         if status & _VCATCH:
             return Halt(Reason.FAULT if exception else Reason.RESET, pc)
         if status & _DWTTRAP and self._traps.watched:
             return Halt(Reason.WATCHPOINT, pc, self._matched_watchpoint())
         return None
+
+    def _is_caught(self, exception: int, pc: int) -> bool:
+        """OpenOCD clears DFSR at each halt, so there only pc tells of a vector catch."""
+        if exception not in FAULTS and (exception or pc in self._traps.users):
+            return False
+        try:
+            return pc == self._core.read_word(self._core.read_word(VTOR) + 4 * (exception or _RESET)) & ~1
+        except ArgumentError:
+            return False
 
     def _matched_watchpoint(self) -> int:
         for index in range(self._core.read_word(_DWT_CTRL) >> 28 if len(self._traps.watched) > 1 else 0):

@@ -48,6 +48,16 @@ def test_one_breakpoint_too_many_leaves_the_device_usable(pyocd):
         assert call(backend, fw, fw.add, 2, 3) == 5
 
 
+def test_faults_and_resets_are_named_where_the_server_clears_dfsr_as_openocd_does(pyocd, monkeypatch):
+    with GdbDevice(gdb_target(pyocd)) as backend:
+        read_word = backend._core.read_word
+        monkeypatch.setattr(backend._core, "read_word", lambda at: 0 if at == 0xE000ED30 else read_word(at))
+        fw = boot(backend)
+        assert run(backend, fw, fw.store, 0x70000000, 1).reason is Reason.FAULT
+        backend.reset()
+        assert run(backend, fw, fw.store, 0xE000ED0C, 0x05FA0004).reason is Reason.RESET
+
+
 def test_an_unchanged_image_is_not_programmed(pyocd, monkeypatch):
     with GdbDevice(gdb_target(pyocd)) as backend:
         boot(backend)
