@@ -202,9 +202,8 @@ def test_stack_overflow(fw, diagnosis):
 
 
 def test_clobbered_registers(device, fw, diagnosis):
-    if device.target.cpu == "aarch64":
-        pytest.skip("GCC has no naked functions there")
-    diagnosis(hil.MemoryCorruption, fw.clobber_register, r"callee-saved register\(s\) (r5|rbx);")
+    clobber = device.kernel("clobber_register", "void(void)")
+    diagnosis(hil.MemoryCorruption, clobber, r"callee-saved register\(s\) (r5|rbx|x19);")
     if "clobber_fp_register" in fw:
         diagnosis(hil.MemoryCorruption, fw.clobber_fp_register, r"register\(s\) s17;")
 

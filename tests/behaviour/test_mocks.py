@@ -83,7 +83,8 @@ def test_callbacks(fw):
 
 def test_modules_link_against_the_image(device, fw, tmp_path):
     sources = {
-        "a.c": "extern int offset; int clamp(int); int base = 40; int shifted(int x) { return clamp(x) + offset + base; }",
+        "a.c": "extern int offset; int clamp(int); int base = 40;"
+        "int shifted(int x) { return clamp(x) + offset + base; }",
         "b.c": "static int calls; int base = 7; int count(void) { return ++calls + base; }",
     }
     for name, text in sources.items():

@@ -21,8 +21,9 @@ TIMEOUT_S = 30
 
 
 @contextlib.contextmanager
-def running_board(name="bench"):
-    """In a folder of its own, whose path is short enough for a socket."""
+def running_board(name=None):
+    """In a folder of its own, whose path is short enough for a socket. Its name is also that of its lock."""
+    name = name or f"bench{os.getpid()}"
     with (
         tempfile.TemporaryDirectory(prefix="hil-") as folder,
         mock.patch.dict(os.environ, HIL_VIRTUAL_DIR=folder),

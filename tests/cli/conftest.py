@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from hil.cli import main
@@ -23,7 +21,7 @@ def hil_command(capfd):
 @pytest.fixture
 def board(tmp_path, monkeypatch):
     """A blank virtual board that keeps its state, as HIL_TARGET."""
-    with running_board(f"cli{os.getpid()}") as board:
+    with running_board() as board:
         target = tmp_path / "bench.yaml"
         target.write_text(
             f"extends: virtual-nrf52840\npyocd: {{probe: '{board.probe_id}'}}\n"
