@@ -42,6 +42,9 @@ def reset(core: Core, firmware: Firmware, *, flash: bool) -> None:
             debug.reset()
     else:
         debug.reset()
+        for address, data in firmware.chunks:
+            if debug.target.memory["ram"].contains(address, len(data)):
+                debug.write(address, data)  # it outlasts a reset, with whatever the last boot did to it
     if debug.counter and debug.counter.unit == "cycles" and not faults.is_mainline(debug.target):
         write_word(debug, _SYST_RVR, 0)  # it is unknown after a reset, and the meter takes 0 for unused
     if firmware.started_by_hand:

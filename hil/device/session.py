@@ -358,14 +358,19 @@ class Session:
     def _start(self, binding: Binding | None, *, attach: bool = False) -> None:
         if self._closed:
             raise StaleHandle("the device has been closed; connect again")
-        if self._connected:
-            # A connection that went away while idle has cost nothing yet, so it gets one more try.
-            with contextlib.suppress(DeviceLost):
-                self._boot(binding, attach)
-                return
-        self._connect(self.core.timeout_s)
-        self.output.attach(self.core)
-        self._boot(binding, attach)
+        previous = self.binding
+        try:
+            if self._connected:
+                # A connection that went away while idle has cost nothing yet, so it gets one more try.
+                with contextlib.suppress(DeviceLost):
+                    self._boot(binding, attach)
+                    return
+            self._connect(self.core.timeout_s)
+            self.output.attach(self.core)
+            self._boot(binding, attach)
+        except BaseException:
+            self.binding = previous  # or every later use would try the same boot, and fail with it
+            raise
 
     def _boot(self, binding: Binding | None, attach: bool) -> None:
         firmware = binding.firmware if binding else self._bare
@@ -383,9 +388,10 @@ class Session:
                 boot.verify(core, firmware)
                 boot.check_running(core, firmware)
             else:
-                boot.reset(
-                    core, firmware, flash=flashed is not firmware and (binding is None or binding.flashes)
-                )
+                may_flash = binding is None or binding.flashes
+                boot.reset(core, firmware, flash=may_flash and flashed is not firmware)
+                if not may_flash and flashed is not firmware:
+                    boot.verify(core, firmware)  # a load may have replaced what was attached to
             self._flashed = firmware if flashed is firmware or not attach else None
             self._runtime_flashed = self._runtime_flashed and flashed is firmware
             if not runs_on_loading:
@@ -405,8 +411,8 @@ class Session:
         firmware, core = self._firmware, self.core
         workspace = firmware.workspace
         with self.doing("placing the runtime"):
-            # Somebody else's firmware is free to clear RAM as it boots.
-            if not self._runtime_flashed or (workspace.code_in_ram and firmware.options is None):
+            # The firmware is free to clear RAM as it boots, and a stray write may have hit it.
+            if not self._runtime_flashed or workspace.code_in_ram:
                 boot.place_code(core, workspace.runtime)
                 self._runtime_flashed = True
             uses_fpu = any(elf.uses_fpu for elf in firmware.elves)

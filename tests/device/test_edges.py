@@ -105,6 +105,21 @@ def test_a_mock_that_calls_itself(board, fw):
     assert fw.relay(ints(1)) == 2
 
 
+def test_a_load_that_cannot_boot_leaves_the_device_as_it_was(board, fw):
+    with pytest.raises(hil.SymbolError, match="ready point"):
+        board.load(SOURCE, ready="nowhere")
+    assert board.put(ints(1)).tolist() == [1]
+    assert fw.add(1, 2) == 3
+
+
+def test_an_image_in_ram_is_whole_again_in_the_next_test():
+    with hil.connect("virtual-nrf52840") as device:
+        fw = device.load(SOURCE, ram=True)
+        device.write32(device.address_of("answer"), 0)
+        device._begin_test()
+        assert fw.answer == 42
+
+
 def test_a_load_does_not_shed_a_mock(board, fw):
     with board.mock("sense", lambda p: 50):
         assert board.load(SOURCE).relay(ints(1)) == 51

@@ -66,6 +66,18 @@ def test_attaching_refuses_an_image_that_is_there_but_idle(dev, folder):
         dev.attach(folder / "boot.elf")
 
 
+@on_qemu
+def test_an_attached_image_does_not_come_back_over_other_firmware(dev, fw, folder):
+    attached = dev.attach(folder / "app.elf", ready="app_ready")
+    dev._begin_test()
+    assert works(attached)
+    dev._begin_test()
+    dev.load(folder / "boot.elf", folder / "slot.elf", ready="app_ready")
+    with pytest.raises(hil.BuildError, match="does not hold app.elf"):
+        works(attached)
+    assert dev.put(b"ok").tolist() == list(b"ok")
+
+
 def test_a_later_connection_attaches_to_a_running_board_without_flashing(built, tmp_path):
     elf, target = built(NRF) / "app.elf", tmp_path / "t.yaml"
     with running_board() as board:
