@@ -5,6 +5,9 @@ INSTALL = VENV='$(VENV)' scripts/install
 # The tests start many interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
+# The tests start Python hundreds of times, which is several times slower with no bytecode cache.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench
 
 # Without the Arm tools the demo still runs on the host, and ends with the line that installs them.
@@ -17,9 +20,10 @@ demo:
 	    $(INSTALL) advice demo; exit $$status; \
 	fi
 
+# Three workers keep two cores busy, since many tests wait for an emulator or a board.
 test: lint
 	@$(INSTALL) tools test
-	'$(BIN)/pytest' -n 2 $(PYTEST_ARGS)
+	'$(BIN)/pytest' -n 3 $(PYTEST_ARGS)
 
 lint:
 	@$(INSTALL) python test

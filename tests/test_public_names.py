@@ -29,7 +29,9 @@ TYPES = ["i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f32", "f64"]
 FUNCTIONS = {
     "assert_close": "(actual, expected, *, ulp=None, lsb=None, snr_db=None)",
     "assert_memory": "(actual, expected)",
-    "conformance": "(kernel, reference, *inputs, ulp=0, precision=None, shard=(0, 1), chunk=None, progress=True)",
+    "conformance": (
+        "(kernel, reference, *inputs, ulp=0, precision=None, shard=(0, 1), chunk=None, progress=True)"
+    ),
     "connect": "(target='host')",
     "exhaustive": "(low=None, high=None, *, special=False)",
     "from_q": "(x, bits)",
