@@ -157,7 +157,7 @@ class DebugDevice(LowLevelDevice):
         """Map a shared object at its link address, now and after each reset, until `unload_objects`."""
         raise NotImplementedError
 
-    def unload_objects(self, keep: int = 0) -> None:  # noqa: B027
+    def unload_objects(self, keep: int = 0) -> None:
         """Leave all but the first `keep` objects out from the next reset on."""
 
     @abstractmethod
@@ -218,7 +218,7 @@ class DebugDevice(LowLevelDevice):
     @abstractmethod
     def remove_watchpoint(self, address: int, size: int) -> None: ...
 
-    def catch_faults(self, vector_tables: Sequence[int]) -> None:  # noqa: B027
+    def catch_faults(self, vector_tables: Sequence[int]) -> None:
         """Name the Cortex-M vector tables that the firmware may use, beside the one in use now.
 
         Faults always halt the core; a backend without vector catch needs this to know where they go.

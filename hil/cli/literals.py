@@ -29,7 +29,8 @@ def parse_argument(parameter: Parameter, text: object) -> object:
         value = _WORDS[text] if text in _WORDS else ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise ArgumentError(
-            f"{parameter.name or 'an argument'}={text!r} is no {ctype}; write a number, [1, 2, 3] or {{'x': 1}}"
+            f"{parameter.name or 'an argument'}={text!r} is no {ctype}; "
+            f"write a number, [1, 2, 3] or {{'x': 1}}"
         ) from None
     if target is not None and isinstance(value, list):
         dtype = np.dtype(np.uint8) if isinstance(target, VoidType) else dtype_of(target)
