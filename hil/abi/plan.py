@@ -29,7 +29,7 @@ class Slot:
     widen_to: int = 0  # sign- or zero-extend an integer to this many bytes first
     indirect: bool = False  # the pieces hold the address of a copy
 
-    def scatter(self, value: bytes, frame: bytearray) -> None:
+    def scatter(self, value: bytes | bytearray, frame: bytearray) -> None:
         if self.widen_to:
             negative = isinstance(self.type, IntType) and self.type.signed and value[-1] & 0x80
             value = value.ljust(self.widen_to, b"\xff" if negative else b"\0")
