@@ -42,7 +42,7 @@ def _show(name: str, value: object, indent: str = "") -> None:
         print(f"{indent}{name}")
         for key, item in value.items():
             _show(str(key), item, indent + "  ")
-    else:
+    elif value is not None:  # a module may print a table of its own
         text = f"{value:,.{0 if value >= 100 else 2}f}" if isinstance(value, float) else value
         print(f"{indent + name:<40} {text}", flush=True)
 

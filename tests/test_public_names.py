@@ -60,6 +60,7 @@ CLASSES = {
         "cancel": "()",
         "clock": "()",
         "close": "()",
+        "console": None,
         "guard_bytes": None,
         "kernel": "(name, signature=None)",
         "load": "(*files, cflags=(), defines=None, include=(), mocks=(), ready=None, ram=False)",

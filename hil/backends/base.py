@@ -157,8 +157,8 @@ class DebugDevice(LowLevelDevice):
         """Map a shared object at its link address, now and after each reset, until `unload_objects`."""
         raise NotImplementedError
 
-    def unload_objects(self, keep: int = 0) -> None:
-        """Leave all but the first `keep` objects out from the next reset on."""
+    def unload_objects(self) -> None:
+        """Leave all objects out from the next reset on."""
 
     @abstractmethod
     def resume(self) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from hil.abi.signature import pointer_to
 from hil.backends.base import LowLevelDevice
 from hil.device import allocation, drive, names, wire
+from hil.device.binding import Binding
 from hil.device.buffer import Buffer
 from hil.device.clock import Clock, Measurement
 from hil.device.console import Console
@@ -24,7 +25,7 @@ from hil.device.kernel import Kernel
 from hil.device.loader import Loader, PathLike
 from hil.device.module import Module
 from hil.device.pointer import Pointer
-from hil.device.session import Binding, Session
+from hil.device.session import Session
 from hil.device.snapshot import Snapshot
 from hil.device.stops import Condition, Stop, Where
 from hil.errors import ArgumentError
@@ -47,11 +48,15 @@ class Device:
     def __init__(self, open_backend: Callable[[], LowLevelDevice]) -> None:
         self._session = session = Session(open_backend)
         self._loader = Loader(session.core.backend)
-        self.console = Console(session)
+        self._console = Console(session)
 
     @property
     def target(self) -> Target:
         return self._session.core.backend.target
+
+    @property
+    def console(self) -> Console:
+        return self._console
 
     # Images
 
@@ -261,6 +266,12 @@ class Device:
 
     def close(self) -> None:
         self._session.close()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """A misspelt setting must not pass for a changed one."""
+        if not name.startswith("_") and not hasattr(type(self), name):
+            raise ArgumentError(f"a device has no setting {name!r}; there are timeout_s and guard_bytes")
+        super().__setattr__(name, value)
 
     def __enter__(self) -> Self:
         return self

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from hil.device.binding import Scope
 from hil.device.kernel import Kernel
 from hil.device.overloads import Overloaded
-from hil.device.session import Scope
 from hil.device.views import Place
 from hil.errors import ArgumentError, SymbolError
 from hil.symbols.table import Constant, Function, Overloads, Variable

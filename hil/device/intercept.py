@@ -19,8 +19,9 @@ from hil.errors import ArgumentError, OutOfMemory, StaleHandle
 from hil.symbols.types import FunctionType, PointerType
 
 if TYPE_CHECKING:
+    from hil.device.binding import Binding
     from hil.device.kernel import Kernel
-    from hil.device.session import Binding, Session
+    from hil.device.session import Session
 
 __tracebackhide__ = True
 

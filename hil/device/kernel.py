@@ -17,8 +17,8 @@ from hil.symbols.types import CType, FunctionType, VoidType
 from hil.vm.types import KernelBase
 
 if TYPE_CHECKING:
+    from hil.device.binding import Scope
     from hil.device.run import Run
-    from hil.device.session import Scope
 
 __tracebackhide__ = True
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from hil.build.image import Options, build_module
 from hil.build.placement import Placement
+from hil.device.binding import Binding
 from hil.device.firmware import Firmware
 from hil.device.kernel import Kernel
 from hil.device.lifetime import Lease
-from hil.device.session import Binding
 from hil.device.wire import round_up
 from hil.device.workspace import KIB, between, end_within
 from hil.errors import OutOfMemory

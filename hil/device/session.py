@@ -11,11 +11,12 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from hil.backends.base import LowLevelDevice
 from hil.device import boot
 from hil.device.arena import DEFAULT_GUARD_BYTES, Arena, Block
+from hil.device.binding import Binding
 from hil.device.clock import Measurement, Timing
 from hil.device.core import DEFAULT_TIMEOUT_S, Core
 from hil.device.coverage import Tracer
@@ -28,7 +29,6 @@ from hil.device.memory import Memory
 from hil.device.output import Output
 from hil.errors import DeviceFault, DeviceLost, DeviceTimeout, HilError, StaleHandle, SymbolError
 from hil.symbols.table import SymbolTable
-from hil.target.model import Region
 
 if TYPE_CHECKING:
     from hil.device.snapshot import Snapshot
@@ -39,50 +39,6 @@ REBOOT_NOTE = "The device will be rebooted for its next use, which ends its buff
 
 
 _T = TypeVar("_T")
-
-
-class Scope(Protocol):
-    """What an Image stands for: a binding, or a module beside one."""
-
-    session: Session
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def table(self) -> SymbolTable: ...
-
-    @property
-    def firmware(self) -> Firmware: ...
-
-    def check(self) -> None:
-        """Have it on the device, or raise `StaleHandle`."""
-
-
-class Binding:
-    """One `load` of some firmware on a session: the lifetime of an Image."""
-
-    def __init__(self, session: Session, firmware: Firmware, *, flashes: bool = True) -> None:
-        self.session = session
-        self.firmware = firmware
-        self.flashes = flashes
-        self.used_in = -1
-        #: What modules hold, in every boot.
-        self.reserved: list[Region] = []
-        #: The one that was last put on the device comes first, and so wins a name that several have.
-        self.modules: list[Scope] = []
-
-    @property
-    def name(self) -> str:
-        return self.firmware.name
-
-    @property
-    def table(self) -> SymbolTable:
-        return self.firmware.tables[-1]
-
-    def check(self) -> None:
-        if self.session.live is not self:
-            self.session.activate(self)
 
 
 class Session:

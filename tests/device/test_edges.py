@@ -235,3 +235,8 @@ def test_a_mocks_own_calls_do_not_count_as_stack(board, fw):
 def test_bad_input_is_an_argument_error(board, fw, mistake):
     with pytest.raises(hil.ArgumentError):
         mistake(board, fw)
+
+
+def test_a_misspelt_setting_is_refused():
+    with hil.connect("host") as device, pytest.raises(hil.ArgumentError, match="timeout_s"):
+        device.timeout = 3

@@ -146,8 +146,8 @@ class HostDevice(DebugDevice):
         self._objects.append(path)
         self._furnish()
 
-    def unload_objects(self, keep: int = 0) -> None:
-        del self._objects[keep:]
+    def unload_objects(self) -> None:
+        self._objects.clear()
 
     def reset(self) -> None:
         self._core.kill()
