@@ -43,7 +43,7 @@ def save_files(page, folder):
             (folder / title).write_text(text, encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", filter(has_examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     save_files(page, tmp_path)
     examples = [text for language, title, text in blocks(page) if language == "python" and not title]
