@@ -1,12 +1,14 @@
 """Sweeping a kernel against a reference.
 
-The calling thread drives the device, one chunk of cases at a time. Meanwhile a second thread evaluates the
-reference and judges the chunk before. At most two chunks are alive, so memory does not grow with the sweep.
+The calling thread drives the device, one chunk of cases at a time. Meanwhile a second thread judges the chunk
+before against the reference, and makes the next. At most three chunks are alive, so memory does not grow
+with the sweep.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import numbers
 import sys
 import time
@@ -94,8 +96,7 @@ def conformance(
     with contextlib.closing(Progress(kernel.name)) as display:
         notify = progress if callable(progress) else display if progress else lambda done, total: None
         with _Judge(judge) as in_background:
-            for start, stop in _chunks(span, chunk):
-                values = cases.take(start, stop)
+            for stop, values in in_background.ahead(cases.take, _chunks(span, chunk)):
                 in_background(values, call(values))
                 notify(stop - span.start, len(span))
 
@@ -216,6 +217,14 @@ class _Judge:
             self._pending = self._pool.submit(self._off_the_device, values, actual), values, actual
         else:
             self._function(values, actual)
+
+    def ahead(
+        self, take: Callable[[int, int], Sequence[Array]], chunks: Iterator[tuple[int, int]]
+    ) -> Iterator[tuple[int, Sequence[Array]]]:
+        """Each chunk's end and its cases, which are made while the device works on the chunk before."""
+        made = ((stop, self._pool.submit(take, start, stop)) for start, stop in chunks)
+        for (stop, values), _ in itertools.pairwise(itertools.chain(made, [(0, Future())])):
+            yield stop, values.result()
 
     def __enter__(self) -> _Judge:
         return self

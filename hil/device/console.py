@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hil.device.drive import run_while
 from hil.device.session import Session
 from hil.errors import ArgumentError, DeviceLost, DeviceTimeout
 
@@ -127,5 +126,7 @@ class Console:
         return self._session.output.data
 
     def _run(self, what: str, condition: Callable[[], bool], timeout_s: float) -> None:
+        from hil.device.drive import run_while
+
         give_up = time.monotonic() + timeout_s
         run_while(self._session, what, lambda: condition() and time.monotonic() < give_up)

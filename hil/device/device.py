@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hil.abi.signature import pointer_to
 from hil.backends.base import LowLevelDevice
-from hil.device import allocation, drive, names, wire
+from hil.device import allocation, names, wire
 from hil.device.binding import Binding
 from hil.device.buffer import Buffer
 from hil.device.clock import Clock, Measurement
@@ -26,13 +26,13 @@ from hil.device.loader import Loader, PathLike
 from hil.device.module import Module
 from hil.device.pointer import Pointer
 from hil.device.session import Session
-from hil.device.snapshot import Snapshot
-from hil.device.stops import Condition, Stop, Where
 from hil.errors import ArgumentError
 from hil.target.model import Target
 
 if TYPE_CHECKING:
     from hil.device.peripherals import Peripherals
+    from hil.device.snapshot import Snapshot
+    from hil.device.stops import Condition, Stop, Where
 
 __tracebackhide__ = True
 
@@ -188,6 +188,8 @@ class Device:
 
     def snapshot(self) -> Snapshot:
         """Remember the firmware's variables and the live buffers, for `.diff()`."""
+        from hil.device.snapshot import Snapshot
+
         self._session.ensure()
         return Snapshot(self._session)
 
@@ -206,16 +208,22 @@ class Device:
 
     def run_until(self, where: Where, *, when: Condition | None = None) -> Stop:
         """Let the firmware run on to a place, as `Run.until` does for a call."""
+        from hil.device import drive
+
         self._session.ensure()
         return drive.run_until(self._session, where, when)
 
     def run_for(self, duration_s: float) -> None:
         """Let the firmware run: in virtual time where an emulator can tell, else by the wall clock."""
+        from hil.device import drive
+
         self._session.ensure()
         drive.run_for(self._session, _seconds(duration_s, "duration_s"))
 
     def trigger_irq(self, n: int) -> None:
         """Pend external interrupt `n`. It is taken when code next runs."""
+        from hil.device import drive
+
         self._session.ensure()
         drive.trigger_irq(self._session, _natural(n, "the interrupt's number"))
 

@@ -2,7 +2,8 @@
 
 Numbers take one `pack_into` and one `unpack_from`. For arrays, the general way lays the request out once, and
 later calls with the same dtypes and sizes replay its bytes. Only what `struct` checks exactly as the general
-way does is taken here; the rest, and every error message, is left to that.
+way does is taken here; the rest, and every error message, is left to that. Since the memory is shared,
+this process compares const arrays and poisons spent ones itself, far faster than an emulated core would.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ _INTEGERS = {int, *(np.dtype(code).type for code in "bBhHiIlLqQ")}
 _REALS = {int, float, np.float32, np.float64}
 _CALL = int(wire.Op.CALL)
 _FLAGS = (wire.STAY, wire.STAY | wire.GUARDED)
+_POISON = bytes([wire.POISON])
 _LARGEST_REPLAY = 32 * 1024  # beyond it, copying outweighs the general way's overhead
 _MOST_REPLAYS = 32
 
@@ -64,6 +66,8 @@ class _Replay:
     table: int
     #: For each array: its index among the arguments, its address, and its span in the shared memory.
     arrays: Sequence[tuple[int, int, slice]]
+    inputs: Sequence[tuple[int, slice]]
+    outputs: Sequence[tuple[int, slice]]
 
 
 class Express:
@@ -130,11 +134,14 @@ class Express:
             memory[span] = args[index]
         try:
             result = self._exchange(session, address, values, args, replay)
-            if result is not DECLINED:
-                for index, _, span in replay.arrays:
-                    if index in self._outputs:
-                        array = args[index]
-                        array[...] = np.ndarray(array.shape, array.dtype, memory[span])
+            if result is DECLINED:
+                return result
+            for index, span in replay.inputs:
+                if memory[span] != args[index].tobytes():
+                    raise self._verdict(session, (wire.BAD_MEMORY, 0), args, replay)
+            for index, span in replay.outputs:
+                array = args[index]
+                array[...] = np.ndarray(array.shape, array.dtype, memory[span])
             return result
         finally:
             if session.boot.alive and session.arena is arena:
@@ -153,17 +160,17 @@ class Express:
         assert bell is not None
         memory, offset, flags = bell.memory, address - bell.origin, _FLAGS[session.guard_bytes > 0]
         count, table = (0, 0) if replay is None else (len(replay.arrays), replay.table)
-        poison, poison_size = arena.spent or (0, 0)
         ordered = values if self._reorder is None else self._reorder(values)
         try:
             self._request.pack_into(
-                memory, offset, _CALL, flags, count, table, arena.table, poison, poison_size, 0,
+                memory, offset, _CALL, flags, count, table, arena.table, 0, 0, 0,
                 self._callee.encoded, *ordered,
             )  # fmt: skip
         except (struct.error, OverflowError):
             return DECLINED
-        if poison_size:
-            arena.hand_over_spent()
+        if arena.spent is not None:
+            start, size = arena.hand_over_spent()
+            memory[start - bell.origin : start - bell.origin + size] = _POISON * size
         core.flow.operation += 1
         try:
             if not bell.ring(address):
@@ -191,7 +198,10 @@ class Express:
         ]
         arrays = list(zip(self._arrays, [piece.address for piece in pieces], spans, strict=True))
         self._sizes[key] = request.size
-        self._replays[key, request.address] = _Replay(request, request.blank(), request.table, arrays)
+        inputs = [(index, span) for index, _, span in arrays if index not in self._outputs]
+        outputs = [(index, span) for index, _, span in arrays if index in self._outputs]
+        image = request.blank()
+        self._replays[key, request.address] = _Replay(request, image, request.table, arrays, inputs, outputs)
         try:
             return call.run()
         finally:

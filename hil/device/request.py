@@ -145,8 +145,8 @@ class Request:
             write(self.body_address + self._body_size, b"".join(tail))
 
     def blank(self) -> bytes:
-        """All of its bytes but the header and the body, before it has been sent."""
-        return b"".join([bytes(_HEADER_SIZE + self._body_size), *(self._tail or ())])
+        """Its bytes before it is sent, with no header and body, and with no checksum asked of the device."""
+        return b"".join([bytes(_HEADER_SIZE + self._body_size), *self._encode_tail(checksums=False)])
 
     def send_arguments(self) -> None:
         """For whoever writes parts of the body directly: sent with it, the arguments may blank those."""
@@ -204,7 +204,7 @@ class Request:
         else:
             self._arena.heap.give(self.address, size)
 
-    def _encode_tail(self) -> list[Any]:
+    def _encode_tail(self, *, checksums: bool = True) -> list[Any]:
         parts: list[Any] = []
         table = []
         at, width = self.body_address + self._body_size, self.guard_bytes
@@ -215,7 +215,7 @@ class Request:
             parts += fill * (piece.address - at), piece.data, fill * (following - end)
             at = following
             checked = piece.access is Access.FROZEN or (piece.access is Access.CONST and width > 0)
-            table.append(wire.GUARD.pack(piece.address, piece.size, width, pattern, checked, 0))
+            table.append(wire.GUARD.pack(piece.address, piece.size, width, pattern, checked and checksums, 0))
         table += [wire.GUARD.pack(address, size, 0, 0, True, 0) for address, size, _, _ in self.const_ranges]
         return parts + table
 

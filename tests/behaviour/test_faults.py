@@ -134,7 +134,10 @@ def test_a_crash_gives_fresh_state_and_ends_buffers(device, fw):
 @pytest.mark.parametrize("lasting", [False, True], ids=["array", "buffer"])
 def test_writes_outside_an_argument(device, fw, diagnosis, lasting):
     out = device.alloc(8, np.int32) if lasting else np.zeros(8, np.int32)
-    diagnosis(hil.MemoryCorruption, lambda: fw.fill(out, 0, 9), "past the end of argument out", "offset 32")
+    for _ in range(4):  # repeated calls take a shorter way
+        diagnosis(
+            hil.MemoryCorruption, lambda: fw.fill(out, 0, 9), "past the end of argument out", "offset 32"
+        )
     diagnosis(
         hil.MemoryCorruption, lambda: fw.fill(out, -2, 8), "before the start of argument out", "offset -8"
     )
@@ -158,7 +161,8 @@ def test_zeroing_the_guards_own_records_is_caught(fw, diagnosis, before, after):
 def test_write_into_const(device, fw, diagnosis, lasting):
     x = np.arange(16, dtype=np.float32)
     argument = device.put(x) if lasting else x
-    diagnosis(hil.MemoryCorruption, lambda: fw.negate_two(argument), "const argument x", "offset 11")
+    for _ in range(4):  # repeated calls take a shorter way
+        diagnosis(hil.MemoryCorruption, lambda: fw.negate_two(argument), "const argument x", "offset 11")
     assert x.tolist() == list(range(16))
 
 
@@ -174,8 +178,9 @@ def test_poison(device, fw):
     total = device.alloc(4, np.float32)
     fw.accumulate(total, np.ones(4, np.float32), 4)
     assert (total.read() > 1e38).all()
-    fw.remember(np.arange(4, dtype=np.int32))
-    assert fw.recall(1) == 0x7F7F7F7F
+    for _ in range(3):
+        fw.remember(np.arange(4, dtype=np.int32))
+        assert fw.recall(1) == 0x7F7F7F7F
     with device.put(np.arange(4, dtype=np.int32)) as kept:
         fw.remember(kept)
         assert fw.recall(1) == 1
