@@ -23,12 +23,19 @@ from benchmarks.soak import footprint
 
 @pytest.mark.parametrize("n", range({TESTS}))
 def test_one(device, n):
-    fw = device.load("soak.c")
-    x = device.put(np.full(4, n, np.int32))
-    assert (fw.bump(x, 4), x[3]) == (1, n + 1)
+    if device is not None:
+        fw = device.load("soak.c")
+        x = device.put(np.full(4, n, np.int32))
+        assert (fw.bump(x, 4), x[3]) == (1, n + 1)
     if n in ({TESTS // 10}, {TESTS - 1}):
         with open(f"{{n}}.json", "w") as file:
             json.dump(footprint(), file)
+"""
+# pytest keeps a record of every test, so the same suite with no device shows what is its own.
+NO_DEVICE = """
+@pytest.fixture(scope="session", params=[0])
+def device():
+    return None
 """
 
 
@@ -47,7 +54,11 @@ def run() -> dict[str, object]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "soak.c").write_text(SOURCE)
-        return {"a million calls": _calls(folder), "10,000 tests": _tests(folder)}
+        return {
+            "a million calls": _calls(folder),
+            "10,000 tests": _tests(folder, SUITE, f"--target={TARGET}"),
+            "the same without hil": _tests(folder, SUITE + NO_DEVICE, "-p", "no:hil"),
+        }
 
 
 def _growth(early: dict[str, float], late: dict[str, float], began: float) -> dict[str, float]:
@@ -66,9 +77,9 @@ def _calls(folder: Path) -> dict[str, float]:
         return _growth(early, footprint(), began)
 
 
-def _tests(folder: Path) -> dict[str, float]:
+def _tests(folder: Path, suite: str, *arguments: str) -> dict[str, float]:
     began = time.monotonic()
-    (folder / "test_soak.py").write_text(SUITE)
+    (folder / "test_soak.py").write_text(suite)
     options = [
         "-q",
         "-p",
@@ -78,7 +89,7 @@ def _tests(folder: Path) -> dict[str, float]:
         "-o",
         f"pythonpath={Path(__file__).parents[1]}",
     ]
-    command = [sys.executable, "-m", "pytest", f"--target={TARGET}", *options]
+    command = [sys.executable, "-m", "pytest", *arguments, *options]
     subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL, timeout=3600)
     early, late = (json.loads((folder / f"{n}.json").read_text()) for n in (TESTS // 10, TESTS - 1))
     return _growth(early, late, began)

@@ -1,14 +1,12 @@
-"""How much faster a QEMU-bound suite runs under `pytest -n 2`. Run with `python -m benchmarks.xdist`."""
+"""How much faster a QEMU-bound suite runs under `pytest -n 2`."""
 
 from __future__ import annotations
 
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+from benchmarks.rig.runs import WITH_HIL, at_least, time_pytest
 
 TESTS = 120
 ROUNDS = 20_000_000
@@ -39,27 +37,25 @@ def test_churn(fw, seed):
 """
 
 
-def run(repeats: int = 3) -> dict[str, float]:
+def run(repeats: int = 3) -> dict[str, object]:
     """Median wall times in seconds, with a warm cache and start-up included, and their ratio."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "churn.c").write_text(_KERNEL)
         (folder / "test_churn.py").write_text(_SUITE)
-        _time_pytest(folder, "test_churn.py::test_churn[0-qemu-cortex-m3]")
+        _time_pytest(folder, "test_churn.py::test_churn[0-qemu-cortex-m3]", "-n", "2")
         # Alternating spreads a change in the machine's load over both.
         times = [(_time_pytest(folder), _time_pytest(folder, "-n", "2")) for _ in range(repeats)]
     one, two = map(statistics.median, zip(*times, strict=True))
-    return {"tests": TESTS, "one_worker_s": one, "two_workers_s": two, "speedup": one / two}
+    return {
+        "tests": TESTS,
+        "one_worker_s": one,
+        "two_workers_s": two,
+        "speedup": one / two,
+        "goal": at_least(one / two, 1.6),
+    }
 
 
 def _time_pytest(folder: Path, *arguments: str) -> float:
-    command = [sys.executable, "-m", "pytest", "-q", "--target=qemu-cortex-m3", *arguments]
-    start = time.perf_counter()
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
-    if result.returncode:
-        raise RuntimeError(f"the suite failed:\n{result.stdout}{result.stderr}")
-    return time.perf_counter() - start
-
-
-if __name__ == "__main__":
-    print(json.dumps(run(), indent=2))
+    start, end = time_pytest(folder, *WITH_HIL, "-p", "xdist.plugin", *arguments)
+    return end - start

@@ -6,13 +6,28 @@ around each unit (so that one bad unit spares the others) and at every public me
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import Literal
 
 ByteOrder = Literal["little", "big"]
 
 DAMAGE = (LookupError, ValueError, TypeError, ArithmeticError, RecursionError, struct.error, zlib.error)
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Around a scan, which keeps nearly all that it allocates: each collection would walk all of it again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def c_string(data: bytes, start: int) -> str:

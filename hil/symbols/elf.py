@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 
 from hil.errors import BuildError
 from hil.symbols.attributes import ArmAttributes
-from hil.symbols.cursor import DAMAGE, ByteOrder, c_string
+from hil.symbols.cursor import DAMAGE, ByteOrder, c_string, no_garbage_collection
 
 MAX_SECTION_BYTES = 2 << 30  # of a debug section, once decompressed
 
@@ -344,7 +344,8 @@ class ElfFile:
     def _all_symbols(self) -> Sequence[ElfSymbol]:
         table = self._symbol_table
         try:
-            return tuple(self._read_symbols(table)) if table else ()
+            with no_garbage_collection():
+                return tuple(self._read_symbols(table)) if table else ()
         except DAMAGE as error:
             raise self._damaged(f"symbol table: {error}") from error
 
@@ -376,8 +377,9 @@ class ElfFile:
     @cached_property
     def _by_name(self) -> dict[str, list[ElfSymbol]]:
         by_name: dict[str, list[ElfSymbol]] = {}
-        for symbol in self.symbols:
-            by_name.setdefault(symbol.name, []).append(symbol)
+        with no_garbage_collection():
+            for symbol in self.symbols:
+                by_name.setdefault(symbol.name, []).append(symbol)
         return by_name
 
     def symbols_named(self, name: str) -> Sequence[ElfSymbol]:

@@ -8,15 +8,13 @@ the ELF file's digest and this format's version, and opens with its own CRC.
 from __future__ import annotations
 
 import contextlib
-import gc
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 
 from hil._cache import cache_dir, write_atomically
-from hil.symbols.cursor import DAMAGE
+from hil.symbols.cursor import DAMAGE, no_garbage_collection
 from hil.symbols.dwarf.macros import Macros
 from hil.symbols.dwarf.scan import LOCAL_STATIC, MACRO, outline_of
 from hil.symbols.dwarf.units import DebugInfo
@@ -60,7 +58,7 @@ class NameIndex:
             stored = path.read_bytes()
             if stored[:8] == _checksum(path.name, stored[8:]):
                 return stored[8:]
-        with _no_garbage_collection():
+        with no_garbage_collection():
             text = self._scan()
         with contextlib.suppress(OSError):  # a full disk costs the next run a scan, no more
             write_atomically(path, _checksum(path.name, text) + text)
@@ -99,18 +97,6 @@ class NameIndex:
             lines[name].append(f" {MACRO}0")
         printable = sorted(filter(str.isprintable, lines))  # UTF-8 sorts as code points do
         return "".join(f"{name}\t{''.join(lines[name])}\n" for name in printable).encode()
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """The scan keeps nearly all that it allocates, and each collection would walk all of it again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _checksum(file_name: str, text: bytes) -> bytes:
