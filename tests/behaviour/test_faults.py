@@ -160,9 +160,12 @@ def test_zeroing_the_guards_own_records_is_caught(fw, diagnosis, before, after):
 @pytest.mark.parametrize("lasting", [False, True], ids=["array", "buffer"])
 def test_write_into_const(device, fw, diagnosis, lasting):
     x = np.arange(16, dtype=np.float32)
-    argument = device.put(x) if lasting else x
+
+    def call():
+        fw.negate_two(device.put(x) if lasting else x)
+
     for _ in range(4):  # repeated calls take a shorter way
-        diagnosis(hil.MemoryCorruption, lambda: fw.negate_two(argument), "const argument x", "offset 11")
+        diagnosis(hil.MemoryCorruption, call, "const argument x", "offset 11")
     assert x.tolist() == list(range(16))
 
 
