@@ -13,6 +13,8 @@ def fw(device):
     try:
         device.clock()
     except hil.Unsupported as reason:
+        if device.target.backend in ("host", "qemu", "pyocd"):
+            raise
         pytest.skip(str(reason))
     return device.load(FIXTURES / "timing.c")
 

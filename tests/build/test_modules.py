@@ -117,7 +117,10 @@ def test_the_runtime_is_whole_and_in_its_place(name):
 def test_our_c_has_no_warnings(compiler, name, flags):
     pattern = "*_linux.c" if name == "host" else "*.c"
     glue = [file for file in (RUNTIME / "image").glob(pattern) if name == "host" or "linux" not in file.name]
-    settings = ["-DHIL_SET_VTOR=1", "-DHIL_GUARD_NULL=1", "-DHIL_SEMIHOSTING=1", "-Werror", "-fsyntax-only"]
+    switches = ("SET_VTOR", "GUARD_NULL", "SEMIHOSTING", "KINETIS_WATCHDOG", "NRF52")
+    settings = [*(f"-DHIL_{switch}=1" for switch in switches), "-Werror", "-fsyntax-only"]
+    settings += ["-DHIL_STACK_GUARD=0x1F800000", "-DHIL_STACK_GUARD_BITS=23"]
+    glue += [] if name == "host" else [RUNTIME / "memtest" / "memtest.c"]
     files = [*glue, *(file for file in runtime_sources() if file.suffix == ".c")]
     subprocess.run([compiler, *runtime_flags(target_named(name)), *flags, *settings, *files], check=True)
 
