@@ -146,3 +146,9 @@ def test_a_runner_without_a_compiler_uses_prepared_files(tmp_path, monkeypatch):
     prepared.write_bytes(prepared.read_bytes()[:100])
     with pytest.raises(BuildError, match=prepared.name):
         build_runtime(target, code, data)
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "aarch64-linux-gnu-gcc"])
+def test_the_hosts_agent_has_no_warnings(compiler, tmp_path):
+    flags = ["-O2", "-Wall", "-Wextra", "-Werror", f"-I{RUNTIME / 'include'}", "-c"]
+    subprocess.run([compiler, *flags, *(RUNTIME / "agent").glob("*.c")], cwd=tmp_path, check=True)
