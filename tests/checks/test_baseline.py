@@ -1,13 +1,14 @@
 """Baselines, the summary's table and JUnit properties, through real pytest runs."""
 
 import json
+import shutil
 from xml.etree import ElementTree
 
 import pytest
 
 from hil import ArgumentError
 from hil.checks.baseline import Baseline, Tolerance
-from tests.plugin.helpers import XDIST
+from tests.plugin.helpers import ROOT, XDIST
 
 KERNEL = """
 int work(int n)
@@ -26,6 +27,7 @@ def test_work(device):
 def test_other(device):
     device.load("work.c").work.measure(2)
 """
+STORED = ROOT / "fixtures" / "stored"
 M3 = "qemu-cortex-m3"
 WORK = f"test_work.py::test_work[{M3}]"
 
@@ -139,3 +141,22 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path, document):
     (tmp_path / "b.json").write_text(json.dumps(document))
     with pytest.raises(ArgumentError, match="not a usable baseline"):
         Baseline(tmp_path / "b.json")
+
+
+def test_a_file_of_version_1_opens_whole(tmp_path):
+    path = tmp_path / "b.json"
+    shutil.copy(STORED / "baseline.v1.json", path)
+    baseline = Baseline(path)
+    assert baseline.of("host", "test_stored.py::test_twice[host]") == {"twice": figures(450, 8, 4, "ns")}
+    path.unlink()
+    baseline.save(still_exists=lambda test: True)
+    assert path.read_bytes() == (STORED / "baseline.v1.json").read_bytes()
+
+
+def test_a_file_of_version_1_still_matches_its_test(project):
+    shutil.copy(STORED / "baseline_suite.py", project.path / "test_stored.py")
+    shutil.copy(STORED / "delay.S", project.path)
+    shutil.copy(STORED / "baseline.v1.json", project.path / "base line.json")
+    result = run(project, "test_stored.py", "--hil-baseline-tolerance=0")
+    result.assert_outcomes(passed=1)
+    result.stdout.re_match_lines([r".* delay +instructions +22 +8 +8 +ok", r".* delay#2 .* 202 +8 +8 +ok"])
