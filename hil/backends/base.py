@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from hil.backends import cortex_m
 from hil.errors import ArgumentError, DeviceFault, DeviceTimeout, Unsupported
 from hil.target.model import Region, Target
 
@@ -138,6 +139,12 @@ class DebugDevice(LowLevelDevice):
     #: None when calls cannot be measured.
     counter: Counter | None = None
 
+    def read_word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 4), "little")
+
+    def write_word(self, address: int, value: int) -> None:
+        self.write(address, value.to_bytes(4, "little"))
+
     @abstractmethod
     def reset(self) -> None:
         """Reset from any state, and halt before the first instruction.
@@ -202,7 +209,7 @@ class DebugDevice(LowLevelDevice):
     def jump(self, address: int) -> None:
         """Make the core go on from `address`, with clean execution state and out of any sleep."""
         xpsr = self.read_registers(["xpsr"])["xpsr"]
-        self.write_registers({"pc": address & ~1, "xpsr": xpsr & 0x1FF | 1 << 24})
+        self.write_registers({"pc": address & ~1, "xpsr": cortex_m.clean_xpsr(xpsr)})
 
     @abstractmethod
     def add_breakpoint(self, address: int) -> None:

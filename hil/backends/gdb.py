@@ -11,25 +11,21 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 
+from hil.backends import cortex_m
 from hil.backends.base import Counter, Halt, Reason
 from hil.backends.gdbremote import codec, flash
 from hil.backends.gdbremote.client import CONNECT_TIMEOUT_S, Client
 from hil.backends.gdbremote.codec import Stopped
 from hil.backends.gdbremote.contents import Span
-from hil.backends.gdbremote.core import GENERAL, IPSR, Core
+from hil.backends.gdbremote.core import Core
 from hil.backends.gdbremote.descriptions import MemoryArea, parse_memory_map
-from hil.backends.gdbremote.device import FAULTS, VTOR, RemoteDevice
+from hil.backends.gdbremote.device import RemoteDevice
 from hil.backends.gdbremote.qemu_core import QemuCore
 from hil.backends.gdbremote.transport import Transport
 from hil.backends.gdbremote.traps import Traps
 from hil.errors import ArgumentError, DeviceLost, DeviceUnavailable, HilError, TargetError, Unsupported
 from hil.target.model import Region, Target
 
-_DFSR, _DEMCR, _DWT_CTRL, _DWT_COMP = 0xE000ED30, 0xE000EDFC, 0xE0001000, 0xE0001020
-_DWTTRAP, _VCATCH, _MATCHED = 1 << 2, 1 << 3, 1 << 24
-_VC_CORERESET, _VC_HARDERR = 1, 1 << 10
-_VC_FAULTS = 0xFF0  # VC_MMERR to VC_SFERR; a core ignores those that it lacks
-_RESET = 1  # its place in the vector table
 _LOCKUP_PCS = (0xFFFFFFFE, 0xEFFFFFFE)
 _FIRST_LOOK_S = 1.0
 _NOWHERE = 0xDFFFFFF0  # a pc that no reset gives
@@ -138,7 +134,7 @@ class GdbDevice(RemoteDevice):
             self._halted_core().flush()
             self._traps.remove_all()
             if self._demcr is not None:
-                self._core.write_word(_DEMCR, self._demcr)
+                self._core.write_word(cortex_m.DEMCR, self._demcr)
         self._transport.close()
 
     def _attach(self) -> None:
@@ -180,7 +176,7 @@ class GdbDevice(RemoteDevice):
         """A server runs its flash algorithm in the chip's RAM, and may reset the core afterwards."""
         core, ram = self._core, self.target.memory["ram"]
         registers = {}
-        for name in (*_SYSTEM_REGISTERS, *GENERAL):
+        for name in (*_SYSTEM_REGISTERS, *cortex_m.GENERAL):
             with contextlib.suppress(Unsupported):
                 registers[name] = core.get(name)
         kept = list(self._contents) if self._is_fresh else [Span(ram.origin, core.read(ram.origin, ram.size))]
@@ -199,12 +195,17 @@ class GdbDevice(RemoteDevice):
     def _watch_vectors(self) -> None:
         if not self._core.client.is_qemu:
             with contextlib.suppress(ArgumentError):
-                demcr = self._core.read_word(_DEMCR)
+                demcr = self._core.read_word(cortex_m.DEMCR)
                 self._demcr = demcr if self._demcr is None else self._demcr
-                if demcr & (_VC_HARDERR | _VC_CORERESET) != _VC_HARDERR | _VC_CORERESET:
-                    self._core.write_word(_DEMCR, demcr | _VC_FAULTS | _VC_CORERESET)
-                    demcr = self._core.read_word(_DEMCR)
-                self._has_vector_catch = bool(demcr & _VC_HARDERR)
+                if (
+                    demcr & (cortex_m.DEMCR_VC_HARDERR | cortex_m.DEMCR_VC_CORERESET)
+                    != cortex_m.DEMCR_VC_HARDERR | cortex_m.DEMCR_VC_CORERESET
+                ):
+                    self._core.write_word(
+                        cortex_m.DEMCR, demcr | cortex_m.DEMCR_VC_FAULTS | cortex_m.DEMCR_VC_CORERESET
+                    )
+                    demcr = self._core.read_word(cortex_m.DEMCR)
+                self._has_vector_catch = bool(demcr & cortex_m.DEMCR_VC_HARDERR)
         if self._has_vector_catch:
             self._vectors_stale = False
         else:
@@ -221,7 +222,7 @@ class GdbDevice(RemoteDevice):
         super()._came_out_of_reset()
         self._boot = self._core.get("pc") if self._core.client.is_qemu else None
         if self._boot is None:  # or the next halt would look like this reset's vector catch
-            self._core.write_word(_DFSR, _VCATCH)
+            self._core.write_word(cortex_m.DFSR, cortex_m.DFSR_VCATCH)
 
     def _own_breakpoints(self) -> frozenset[int]:
         return self._handlers if self._boot is None else self._handlers | {self._boot}
@@ -233,32 +234,41 @@ class GdbDevice(RemoteDevice):
             if pc == self._boot and stop.signal == codec.SIGTRAP:
                 return Halt(Reason.RESET, pc)
             return super()._diagnose(stop, pc)
-        exception = self._core.get("xpsr") & IPSR
-        if pc in self._traps.users and exception not in FAULTS and not self._traps.watched:
+        exception = self._core.get("xpsr") & cortex_m.XPSR_IPSR
+        if pc in self._traps.users and exception not in cortex_m.FAULTS and not self._traps.watched:
             return None
-        status = self._core.read_word(_DFSR)
-        self._core.write_word(_DFSR, status)  # its bits are sticky
+        status = self._core.read_word(cortex_m.DFSR)
+        self._core.write_word(cortex_m.DFSR, status)  # its bits are sticky
         if not status and stop.signal != codec.SIGINT and self._is_caught(exception, pc):
-            status = _VCATCH
-        if status & _VCATCH:
+            status = cortex_m.DFSR_VCATCH
+        if status & cortex_m.DFSR_VCATCH:
             return Halt(Reason.FAULT if exception else Reason.RESET, pc)
-        if status & _DWTTRAP and self._traps.watched:
+        if status & cortex_m.DFSR_DWTTRAP and self._traps.watched:
             return Halt(Reason.WATCHPOINT, pc, self._matched_watchpoint())
         return None
 
     def _is_caught(self, exception: int, pc: int) -> bool:
         """OpenOCD clears DFSR at each halt, so there only pc tells of a vector catch."""
-        if exception not in FAULTS and (exception or pc in self._traps.users):
+        if exception not in cortex_m.FAULTS and (exception or pc in self._traps.users):
             return False
         try:
-            return pc == self._core.read_word(self._core.read_word(VTOR) + 4 * (exception or _RESET)) & ~1
+            return (
+                pc
+                == self._core.read_word(
+                    self._core.read_word(cortex_m.VTOR) + 4 * (exception or cortex_m.RESET)
+                )
+                & ~1
+            )
         except ArgumentError:
             return False
 
     def _matched_watchpoint(self) -> int:
-        for index in range(self._core.read_word(_DWT_CTRL) >> 28 if len(self._traps.watched) > 1 else 0):
-            if self._core.read_word(_DWT_COMP + 16 * index + 8) & _MATCHED:
-                return self._core.read_word(_DWT_COMP + 16 * index)
+        for index in range(
+            self._core.read_word(cortex_m.DWT_CTRL) >> 28 if len(self._traps.watched) > 1 else 0
+        ):
+            offset = cortex_m.DWT_COMPARATOR_STRIDE * index
+            if self._core.read_word(cortex_m.DWT_FUNCTION0 + offset) & cortex_m.DWT_FUNCTION_MATCHED:
+                return self._core.read_word(cortex_m.DWT_COMP0 + offset)
         return min(self._traps.watched)[0]
 
 

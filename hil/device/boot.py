@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import time
 
+from hil.backends import cortex_m
 from hil.backends.base import DebugDevice
-from hil.device import faults
 from hil.device.core import Core
 from hil.device.firmware import Firmware
 from hil.device.flow import Derailed, Why
 from hil.device.foreign import first_vectors
-from hil.device.privilege import read_word, write_word
 from hil.errors import BuildError, SymbolError
 from hil.symbols.elf import ElfFile
 
 #: Where C code goes to die. Source builds trap there by themselves.
 FATAL_FUNCTIONS = ("__assert_func", "abort", "_exit", "exit", "__assert_fail")
-_SYST_RVR, _VTOR = 0xE000E014, 0xE000ED08
 
 
 def reset(core: Core, firmware: Firmware, *, flash: bool) -> None:
@@ -45,8 +43,8 @@ def reset(core: Core, firmware: Firmware, *, flash: bool) -> None:
         for address, data in firmware.chunks:
             if debug.target.memory["ram"].contains(address, len(data)):
                 debug.write(address, data)  # it outlasts a reset, with whatever the last boot did to it
-    if debug.counter and debug.counter.unit == "cycles" and not faults.is_mainline(debug.target):
-        write_word(debug, _SYST_RVR, 0)  # it is unknown after a reset, and the meter takes 0 for unused
+    if debug.counter and debug.counter.unit == "cycles" and not cortex_m.is_mainline(debug.target):
+        debug.write_word(cortex_m.SYST_RVR, 0)  # unknown after a reset, and the meter takes 0 for unused
     if firmware.started_by_hand:
         _point_at_entry(debug, firmware)
 
@@ -69,7 +67,7 @@ def check_running(core: Core, firmware: Firmware) -> None:
     if flash is None or not flash.contains(pc):
         return
     # The core may stand in a boot loader's service, on behalf of the firmware whose vectors are in force.
-    vectors = -1 if debug.target.cpu == "cortex-m0" else read_word(debug, _VTOR)
+    vectors = -1 if debug.target.cpu == "cortex-m0" else debug.read_word(cortex_m.VTOR)
     in_own_code = any(0 <= pc - address < len(data) for address, data in firmware.chunks)
     if not in_own_code and all(elf.vector_table != vectors for elf in firmware.elves):
         raise BuildError(
@@ -141,7 +139,7 @@ def _point_at_entry(debug: DebugDevice, firmware: Firmware) -> None:
     elif vectors := first_vectors(elf):
         assert elf.vector_table is not None
         if debug.target.cpu != "cortex-m0":
-            write_word(debug, _VTOR, elf.vector_table)
+            debug.write_word(cortex_m.VTOR, elf.vector_table)
         debug.write_registers({"sp": vectors[0]})
         debug.jump(vectors[1])
     else:

@@ -15,6 +15,7 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 
+from hil.backends import cortex_m
 from hil.backends.base import DebugDevice, LowLevelDevice
 from hil.device import wire
 from hil.device.breakpoints import Breakpoints
@@ -203,7 +204,7 @@ class Core:
         debug = self.flow.debug
         registers = debug.read_registers()
         # In an interrupt handler, or in another thread, there is more to undo than a stack.
-        in_handler = registers.get("xpsr", 0) & 0x1FF
+        in_handler = registers.get("xpsr", 0) & cortex_m.XPSR_IPSR
         if in_handler or not level.on_our_stack or not self.workspace.stack.contains(registers["sp"]):
             return False
         level.rest()

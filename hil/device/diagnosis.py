@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hil.backends import cortex_m
 from hil.backends.base import DebugDevice, Halt, Reason
 from hil.device import faults, wire
 from hil.device.boot import FATAL_FUNCTIONS
@@ -42,10 +43,10 @@ def diagnose(session: Session, event: Derailed, what: str) -> HilError:
     if halt.last_registers is not None:
         return _post_mortem(session, halt, what)
     registers = all_registers(debug)
-    in_fault = registers.get("xpsr", 0) & 0x1FF in faults.FAULT_EXCEPTIONS
+    in_fault = registers.get("xpsr", 0) & cortex_m.XPSR_IPSR in cortex_m.FAULTS
     if event.why is Why.HALTED or halt.reason in (Reason.FAULT, Reason.LOCKUP) or in_fault:
         return _Crash(session, halt, registers, what).explain(event.detail)
-    if event.why is Why.BUDGET and registers.get("xpsr", 0) & 0x1FF == faults.NMI:
+    if event.why is Why.BUDGET and registers.get("xpsr", 0) & cortex_m.XPSR_IPSR == cortex_m.NMI:
         registers = faults.interrupted(debug, registers) or registers
     frames = backtrace(session, registers)
     if event.why is Why.CANCELLED:
@@ -71,7 +72,7 @@ def asleep_note(debug: DebugDevice, registers: Mapping[str, int]) -> str:
 def all_registers(debug: DebugDevice) -> dict[str, int]:
     """The general registers, and in a handler the stack pointer that leads out of it."""
     registers = debug.read_registers()
-    if registers.get("xpsr", 0) & 0x1FF:
+    if registers.get("xpsr", 0) & cortex_m.XPSR_IPSR:
         with contextlib.suppress(Unsupported):
             registers |= debug.read_registers(["psp"])
     return registers
@@ -145,9 +146,9 @@ class _Crash:
         self._workspace = _workspace(session)
         self._registers = registers
         self._fault: faults.Fault | None = None
-        exception = registers.get("xpsr", 0) & 0x1FF
+        exception = registers.get("xpsr", 0) & cortex_m.XPSR_IPSR
         at_entry = halt.reason is Reason.FAULT
-        if debug.target.is_cortex_m and (at_entry or exception in faults.FAULT_EXCEPTIONS):
+        if debug.target.is_cortex_m and (at_entry or exception in cortex_m.FAULTS):
             stack = self._workspace.stack if self._workspace else None
             self._fault = faults.decode(debug, registers, at_entry, stack)
             self._registers = self._fault.registers
@@ -241,7 +242,8 @@ class _Crash:
         ours = (workspace.code, workspace.stack, *workspace.free_ram)
         places = (self._registers.get("pc", -1), -1 if address is None else address)
         return "pc" not in self._registers or any(
-            place >= faults.SYSTEM_SPACE or any(region.contains(place) for region in ours) for place in places
+            place >= cortex_m.SYSTEM_SPACE or any(region.contains(place) for region in ours)
+            for place in places
         )
 
     def _overflowed(self) -> bool:

@@ -6,17 +6,16 @@ import math
 import time
 from collections.abc import Callable
 
+from hil.backends import cortex_m
 from hil.backends.base import Reason
 from hil.device.diagnosis import all_registers, asleep_note, backtrace, report
 from hil.device.flow import Derailed, Why
-from hil.device.privilege import read_word, write_word
 from hil.device.session import Session
 from hil.device.stops import Condition, Destination, Stop, Where, run_to
 from hil.errors import ArgumentError, DeviceTimeout, Unsupported
 
 __tracebackhide__ = True
 
-_NVIC_ISPR = 0xE000E200
 _MOST_INTERRUPTS = 496
 
 
@@ -75,11 +74,11 @@ def trigger_irq(session: Session, number: int) -> None:
         raise Unsupported(f"{target.name} has no interrupts; call the handler as a function")
     if number >= _MOST_INTERRUPTS:
         raise ArgumentError(f"{number} is no external interrupt; they count from 0, as CMSIS's IRQn does")
-    debug, register, bit = session.core.flow.debug, _NVIC_ISPR + 4 * (number // 32), 1 << number % 32
+    debug, register, bit = session.core.flow.debug, cortex_m.NVIC_ISPR + 4 * (number // 32), 1 << number % 32
     with session.doing(f"pending interrupt {number}"):
         session.core.quiesce()
-        write_word(debug, register, bit)
-        if not read_word(debug, register) & bit:
+        debug.write_word(register, bit)
+        if not debug.read_word(register) & bit:
             raise ArgumentError(f"{target.name} has no interrupt {number}")
 
 
@@ -94,7 +93,10 @@ def _is_healthy(session: Session) -> bool:
     halt = debug.why_halted()
     if halt.reason not in (Reason.REQUEST, Reason.BREAKPOINT):
         return False
-    return not debug.target.is_cortex_m or not 3 <= debug.read_registers(["xpsr"])["xpsr"] & 0x1FF <= 7
+    return (
+        not debug.target.is_cortex_m
+        or debug.read_registers(["xpsr"])["xpsr"] & cortex_m.XPSR_IPSR not in cortex_m.FAULTS
+    )
 
 
 def _not_reached(session: Session, what: str) -> DeviceTimeout:

@@ -6,13 +6,11 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from hil.backends import cortex_m
 from hil.backends.base import DebugDevice
 from hil.errors import ArgumentError
-from hil.target.model import Region, Target
+from hil.target.model import Region
 
-NMI = 2
-FAULT_EXCEPTIONS = {3: "HardFault", 4: "MemManage", 5: "BusFault", 6: "UsageFault", 7: "SecureFault"}
-SYSTEM_SPACE = 0xE000_0000
 #: A stack pointer this far below the stack has overflowed it; one further off is simply wild.
 LARGEST_FRAME = 15 << 20
 NULL_PAGE = 1024
@@ -21,7 +19,6 @@ BAD_CALL = "probably a call through a bad function pointer, or an overwritten re
 LOCKUP = "lockup: a fault that the core could not take, such as one in a fault handler or with faults masked"
 STRAY_BREAKPOINT = "a stray breakpoint instruction (bkpt)"
 
-_CFSR, _SFSR = 0xE000ED28, 0xE000EDE4
 _MMARVALID, _BFARVALID, _STKOF = 1 << 7, 1 << 15, 1 << 20
 _STACKING = 1 << 4 | 1 << 12
 _CFSR_CAUSES = {
@@ -44,7 +41,6 @@ _CFSR_CAUSES = {
     13: "LSPERR: saving the floating-point state failed",
     5: "MLSPERR: the MPU forbade saving the floating-point state",
 }
-_HFSR_VECTTBL = 1 << 1
 _SFARVALID = 1 << 6
 _SFSR_CAUSES = {
     0: "INVEP: a Non-secure call to Secure code that is no entry point",
@@ -66,11 +62,6 @@ class Fault:
     stack_limit: bool = False
 
 
-def is_mainline(target: Target) -> bool:
-    """Baseline cores have no fault status, BASEPRI or cycle counter."""
-    return target.architecture not in ("armv6-m", "armv8-m.base")
-
-
 def interrupted(debug: DebugDevice, registers: Mapping[str, int]) -> dict[str, int] | None:
     """At a handler's entry: the registers of the code that it interrupted."""
     from hil.symbols.unwind import exception_frame
@@ -83,17 +74,17 @@ def interrupted(debug: DebugDevice, registers: Mapping[str, int]) -> dict[str, i
 
 def decode(debug: DebugDevice, registers: dict[str, int], at_entry: bool, stack: Region | None) -> Fault:
     """`stack` is ours, whose limit we know."""
-    exception = registers["xpsr"] & 0x1FF
-    mainline = is_mainline(debug.target)
-    cfsr, hfsr, _, mmfar, bfar = struct.unpack("<5I", debug.read(_CFSR, 20)) if mainline else (0,) * 5
+    exception = registers["xpsr"] & cortex_m.XPSR_IPSR
+    mainline = cortex_m.is_mainline(debug.target)
+    cfsr, hfsr, _, mmfar, bfar = struct.unpack("<5I", debug.read(cortex_m.CFSR, 20)) if mainline else (0,) * 5
     before = registers
     if at_entry:
         sp = registers.get("psp", registers["sp"]) if registers["lr"] & 4 else registers["sp"]
         # When the exception frame itself crosses the limit, the core drops it and leaves SP at the limit.
         is_lost = cfsr & _STACKING or (cfsr & _STKOF and not (stack and stack.contains(sp - 1)))
         before = (None if is_lost else interrupted(debug, registers)) or {"sp": sp}
-    if exception not in FAULT_EXCEPTIONS:
-        name = f"interrupt {exception - 16}" if exception >= 16 else f"exception {exception}"
+    if exception not in cortex_m.FAULTS:
+        name = cortex_m.exception_name(exception)
         return Fault(f"{name} came, and the firmware has no handler for it", None, before)
 
     address = mmfar if cfsr & _MMARVALID else bfar if cfsr & _BFARVALID else None
@@ -101,13 +92,13 @@ def decode(debug: DebugDevice, registers: dict[str, int], at_entry: bool, stack:
     refused_sp = _moved_to_sp(debug, before) if cfsr & _STKOF else None
     if refused_sp is not None and stack and not 0 <= stack.end - refused_sp <= LARGEST_FRAME:
         return Fault(f"the stack pointer is wild: {refused_sp:#010x} (STKOF)", None, before)
-    if hfsr & _HFSR_VECTTBL:
+    if hfsr & cortex_m.HFSR_VECTTBL:
         causes.append("VECTTBL: the vector table cannot be read")
-    if not causes and mainline and debug.target.architecture.startswith("armv8"):
-        sfsr, sfar = struct.unpack("<2I", debug.read(_SFSR, 8))  # 0 without the Security Extension
+    if not causes and mainline and cortex_m.is_armv8(debug.target):
+        sfsr, sfar = struct.unpack("<2I", debug.read(cortex_m.SFSR, 8))  # 0 without the Security Extension
         causes = [text for bit, text in _SFSR_CAUSES.items() if sfsr >> bit & 1]
         address = sfar if sfsr & _SFARVALID else None
-    kind = FAULT_EXCEPTIONS[exception]
+    kind = cortex_m.FAULTS[exception]
     if not causes:
         cause, address = _deduce(debug, before)
         causes.append(cause)

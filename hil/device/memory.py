@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from hil.backends import cortex_m
 from hil.device import wire
 from hil.device.core import Core
 from hil.device.workspace import BOUNCE_OFFSET, BOUNCE_SIZE
 from hil.target.model import Region
 
-_CCR = 0xE000ED14
-_CCR_DATA_CACHE = 1 << 16
-_CACHED_CPUS = ("cortex-m7", "cortex-m55", "cortex-m85")
 _LARGEST_FILL_BY_WRITING = 256
 
 
@@ -21,7 +19,7 @@ class Memory:
         self._backend = core.backend
         bell = core.bell
         self._shared = Region("shared", bell.origin, bell.size) if bell else Region("shared", 0, -1)
-        self._may_cache = core.backend.target.cpu in _CACHED_CPUS
+        self._may_cache = core.backend.target.cpu in cortex_m.CACHED_CPUS
         #: Plain RAM that a resident runtime can copy for us, which is far quicker than halting it.
         self.plain: Sequence[Region] = ()
         #: False until the runtime is there to help.
@@ -80,5 +78,5 @@ class Memory:
             return
         if core.is_idle and core.levels[-1].entered:
             return
-        if int.from_bytes(self._backend.read(_CCR, 4), "little") & _CCR_DATA_CACHE:
+        if core.debug.read_word(cortex_m.CCR) & cortex_m.CCR_DC:
             core.chore(wire.Op.NOTHING)

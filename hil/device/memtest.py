@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hil._progress import progress
+from hil.backends import cortex_m
 from hil.backends.base import DebugDevice
 from hil.build.runtime import link_memtest
-from hil.device.privilege import allow_execution, gain_privilege, read_word
+from hil.device.privilege import allow_execution, gain_privilege
 from hil.device.session import Session
 from hil.device.workspace import KIB, between
 from hil.errors import ArgumentError, DeviceFault, MemoryCorruption, Unsupported
@@ -30,7 +31,6 @@ _STRIDE = 256 * KIB  # for each request, so that each is well within the timeout
 _ONES = 0xFFFFFFFF
 #: March C-, as (descending, expected, written).
 _MARCH_C = ((0, None, 0), (0, 0, _ONES), (0, _ONES, 0), (1, 0, _ONES), (1, _ONES, 0), (0, 0, None))
-_CCR, _CCR_DATA_CACHE = 0xE000ED14, 1 << 16
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def memtest(session: Session, region: Region) -> None:
             session.running(f"testing {region}"),
             progress(f"testing {region}", sum(p.size for _, p in passes)) as advance,
         ):
-            if read_word(core.debug, _CCR) & _CCR_DATA_CACHE:
+            if core.debug.read_word(cortex_m.CCR) & cortex_m.CCR_DC:
                 raise Unsupported(
                     "the data cache is on, and would be tested in place of the RAM; test before it is"
                 )

@@ -16,11 +16,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from hil.backends import cortex_m
 from hil.backends.base import Counter, DebugDevice
 from hil.device import wire
-from hil.device.faults import NMI, is_mainline
 from hil.device.flow import Derailed, Why
-from hil.device.privilege import read_word, write_word
 from hil.errors import BudgetExceeded, Unsupported
 
 if TYPE_CHECKING:
@@ -39,8 +38,6 @@ _REPLY = struct.Struct("<QIII4x")  # total, sequence, wrapped, stack bytes
 _SETTINGS = struct.Struct("<24xQ7I20x")  # limit, source, timer, watchdog, its ticks, units, ticks, paint
 METER_SIZE = _SETTINGS.size
 _SEQUENCE_OFFSET, _CALIBRATION_OFFSET = 8, 60
-_SYST_RVR, _SYST_CVR, _VTOR, _DEMCR = 0xE000E014, 0xE000E018, 0xE000ED08, 0xE000EDFC
-_DWT_CTRL, _DWT_CYCCNT, _DWT_LAR = 0xE0001000, 0xE0001004, 0xE0001FB0
 _WDOG_CONTROL, _WDOG_INTCLR, _WDOG_LOCK = 0x8, 0xC, 0xC00
 #: Instructions between arming the watchdog and the kernel's first one, and then some.
 _WATCHDOG_SLACK = 200
@@ -164,13 +161,13 @@ class Meter:
             if (
                 self._limit is not None
                 and counter.watchdog
-                and not read_word(debug, counter.watchdog + _WDOG_CONTROL)
+                and not debug.read_word(counter.watchdog + _WDOG_CONTROL)
             ):
                 nanoseconds = (self._limit + _WATCHDOG_SLACK) * counter.instruction_ns
                 watchdog_ticks = nanoseconds * counter.watchdog_hz // 10**9 + 2
                 if watchdog_ticks < 1 << 32:
                     watchdog = counter.watchdog
-                    handler = read_word(debug, read_word(debug, _VTOR) + 4 * NMI) & ~1
+                    handler = debug.read_word(debug.read_word(cortex_m.VTOR) + 4 * cortex_m.NMI) & ~1
                     stack.enter_context(core.breakpoints.trapping(handler, self._on_nmi))
         self._ticks_per_unit, self._has_watchdog = ticks / units, bool(watchdog)
         limit = (1 << 64) - 1 if self._limit is None else self._limit
@@ -182,14 +179,14 @@ class Meter:
         counter = self._counter
         for source, control, hz in (
             (_Source.CMSDK_TIMER, counter.timer, counter.timer_hz),
-            (_Source.SYSTICK, _SYST_RVR, counter.systick_hz),
+            (_Source.SYSTICK, cortex_m.SYST_RVR, counter.systick_hz),
         ):
             ticks_needed = (self._limit or 0) * counter.instruction_ns * hz // 10**9
             if (
                 control
                 and hz
                 and 2 * ticks_needed < _RANGES[source][0]
-                and not read_word(self._debug, control)
+                and not self._debug.read_word(control)
             ):
                 return source, hz
         return _Source.ASK_HOST, 0
@@ -205,14 +202,14 @@ class Meter:
     def _on_nmi(self) -> None:
         debug, watchdog = self._debug, self._counter.watchdog
         assert self._limit is not None and watchdog is not None
-        if debug.read_registers(["xpsr"])["xpsr"] & 0x1FF != NMI:
+        if debug.read_registers(["xpsr"])["xpsr"] & cortex_m.XPSR_IPSR != cortex_m.NMI:
             raise Derailed(Why.HALTED)  # another exception, which shares the default handler
         if self._executed() - self._call_began > self._limit:
             raise Derailed(Why.BUDGET, self._over_budget())
         # Time ran on without instructions, in sleep or at a debug stop. Polling takes over.
-        write_word(debug, watchdog + _WDOG_LOCK, 0x1ACCE551)
-        write_word(debug, watchdog + _WDOG_CONTROL, 0)
-        write_word(debug, watchdog + _WDOG_INTCLR, 1)
+        debug.write_word(watchdog + _WDOG_LOCK, 0x1ACCE551)
+        debug.write_word(watchdog + _WDOG_CONTROL, 0)
+        debug.write_word(watchdog + _WDOG_INTCLR, 1)
         debug.write_registers({"pc": self._session.core.workspace.address_of("hil_nothing")})
         self._excluded += 1
 
@@ -243,7 +240,9 @@ class Meter:
             return time.monotonic_ns()
         if self._counter.unit == "instructions":
             return self._executed()
-        return self._peek(_DWT_CYCCNT) if self._source is _Source.DWT else -self._peek(_SYST_CVR)
+        return (
+            self._peek(cortex_m.DWT_CYCCNT) if self._source is _Source.DWT else -self._peek(cortex_m.SYST_CVR)
+        )
 
     def _peek(self, address: int) -> int:
         found = [self._debug.peek(address, 4)]
@@ -277,15 +276,15 @@ class Meter:
 
 
 def _cycle_counter(debug: DebugDevice) -> _Source:
-    if is_mainline(debug.target):
-        write_word(debug, _DEMCR, read_word(debug, _DEMCR) | 1 << 24)  # TRCENA
+    if cortex_m.is_mainline(debug.target):
+        debug.write_word(cortex_m.DEMCR, debug.read_word(cortex_m.DEMCR) | cortex_m.DEMCR_TRCENA)
         if debug.target.cpu == "cortex-m7":
-            write_word(debug, _DWT_LAR, 0xC5ACCE55)
-        control = read_word(debug, _DWT_CTRL)
-        if not control & 1 << 25:  # NOCYCCNT
-            write_word(debug, _DWT_CTRL, control | 1)
+            debug.write_word(cortex_m.DWT_LAR, cortex_m.DWT_LAR_KEY)
+        control = debug.read_word(cortex_m.DWT_CTRL)
+        if not control & cortex_m.DWT_CTRL_NOCYCCNT:
+            debug.write_word(cortex_m.DWT_CTRL, control | cortex_m.DWT_CTRL_CYCCNTENA)
             return _Source.DWT
-    if read_word(debug, _SYST_RVR):
+    if debug.read_word(cortex_m.SYST_RVR):
         raise Unsupported(
             f"the {debug.target.cpu} has no cycle counter but SysTick, which the firmware is using; "
             "choose a `ready` point before it starts SysTick"

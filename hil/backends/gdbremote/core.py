@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 
+from hil.backends import cortex_m
 from hil.backends.gdbremote import codec
 from hil.backends.gdbremote.client import Client
 from hil.backends.gdbremote.codec import Exited, Stopped
@@ -17,11 +18,7 @@ from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S
 from hil.errors import ArgumentError, DeviceUnavailable, Unsupported
 from hil.target.model import Target
 
-GENERAL = (*(f"r{n}" for n in range(13)), "sp", "lr", "pc", "xpsr")
-THUMB = 1 << 24
-IPSR = 0x1FF
-# Some servers show four special registers only as the bytes of one.
-_PACKED = {"primask": 0, "basepri": 8, "faultmask": 16, "control": 24}
+# Some servers show four special registers only as the bytes of this one.
 _PACKED_NAME = "cfbp"
 
 
@@ -33,7 +30,7 @@ class Core:
         self.client = client
         self.target = target
         self._layout = parse_registers(lambda name: client.document("features", name))
-        if missing := [name for name in GENERAL if name not in self._layout]:
+        if missing := [name for name in cortex_m.GENERAL if name not in self._layout]:
             raise DeviceUnavailable(
                 f"{client.transport.name} does not describe a Cortex-M core (its target.xml has no "
                 f"{', '.join(missing[:3])}); check which device it serves"
@@ -66,7 +63,7 @@ class Core:
     def get(self, name: str) -> int:
         if name in self._changes:
             return self._changes[name]
-        if name in GENERAL:
+        if name in cortex_m.GENERAL:
             if not self._values:
                 self._read_general()
             return self._values[name]
@@ -82,7 +79,7 @@ class Core:
         bits = 8 * self._layout[name].size if name in self._layout else 32
         if not 0 <= value < 1 << max(bits, 32):
             raise ArgumentError(f"{value:#x} does not fit the register {name}")
-        if name in GENERAL:
+        if name in cortex_m.GENERAL:
             self._changes[name] = value & ~1 if name == "pc" else value
             return
         self.flush()
@@ -137,8 +134,8 @@ class Core:
         """The register that holds this one, with the shift and mask."""
         if name[:1] == "s" and name[1:].isdecimal() and (double := f"d{int(name[1:]) // 2}") in self._layout:
             return double, 32 * (int(name[1:]) % 2), 0xFFFFFFFF
-        if name in _PACKED and _PACKED_NAME in self._layout:
-            return _PACKED_NAME, _PACKED[name], 0xFF
+        if name in cortex_m.SPECIAL_SHIFTS and _PACKED_NAME in self._layout:
+            return _PACKED_NAME, cortex_m.SPECIAL_SHIFTS[name], 0xFF
         return None
 
     def _take_changes(self) -> dict[str, int]:
@@ -148,7 +145,7 @@ class Core:
     def _read_general(self) -> None:
         reply = self._read_block()
         values = {}
-        for name in GENERAL:
+        for name in cortex_m.GENERAL:
             value = _value_in(reply, self._layout[name].offset, self._layout[name].size)
             values[name] = self._fetch(name) if value is None else value
         self._values = values

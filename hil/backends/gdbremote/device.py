@@ -12,18 +12,17 @@ import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from hil.backends import cortex_m
 from hil.backends.base import DebugDevice, Halt, Reason
 from hil.backends.gdbremote import codec, relay
 from hil.backends.gdbremote.codec import Exited, Stopped
 from hil.backends.gdbremote.console import ConsoleBuffer
 from hil.backends.gdbremote.contents import Contents, Span
-from hil.backends.gdbremote.core import GENERAL, IPSR, THUMB, Core
+from hil.backends.gdbremote.core import Core
 from hil.backends.gdbremote.traps import Traps
 from hil.errors import ArgumentError, DeviceLost, Unsupported
 from hil.target.model import Target
 
-VTOR = 0xE000ED08
-FAULTS = range(3, 8)  # HardFault, MemManage, BusFault, UsageFault, SecureFault
 _BRANCH_TO_SELF = (b"\xfe\xe7", b"\xff\xf7\xfe\xbf")
 
 
@@ -55,14 +54,14 @@ class RemoteDevice(DebugDevice):
             raise ArgumentError(
                 f"cannot write at {address:#010x}, which is in {flash}; load an image instead"
             )
-        if any(address < table + 32 and table < address + len(data) for table in (VTOR, self._vtor)):
+        if any(address < table + 32 and table < address + len(data) for table in (cortex_m.VTOR, self._vtor)):
             self._vectors_stale = True
         if data:
             self._halted_core().write(address, bytes(data))
 
     def read_registers(self, names: Iterable[str] | None = None) -> dict[str, int]:
         core = self._halted_core()
-        return {name: core.get(name) for name in (GENERAL if names is None else names)}
+        return {name: core.get(name) for name in (cortex_m.GENERAL if names is None else names)}
 
     def write_registers(self, values: Mapping[str, int]) -> None:
         core = self._halted_core()
@@ -204,10 +203,10 @@ class RemoteDevice(DebugDevice):
         for span in self._contents:
             if not self._holds(span):
                 self._put(span)
-                table = core.read_word(VTOR)
+                table = core.read_word(cortex_m.VTOR)
                 if span.address < table + 8 and table < span.end:  # the core has read damaged vectors
                     sp, pc = struct.unpack("<2I", core.read(table, 8))
-                    for name, value in {"sp": sp, "pc": pc, "xpsr": THUMB * (pc & 1)}.items():
+                    for name, value in {"sp": sp, "pc": pc, "xpsr": cortex_m.XPSR_T * (pc & 1)}.items():
                         core.set(name, value)
         self._halt = Halt(Reason.REQUEST, core.get("pc"))
         for address, value in self.target.after_reset:
@@ -244,12 +243,13 @@ class RemoteDevice(DebugDevice):
         """The halt, if it is one that the user did not ask for."""
         if pc not in self._handlers:
             return None
-        exception = self._core.get("xpsr") & IPSR
-        if exception in FAULTS:
+        exception = self._core.get("xpsr") & cortex_m.XPSR_IPSR
+        if exception in cortex_m.FAULTS:
             return Halt(Reason.FAULT, pc)
         if exception and pc not in self._traps.users and self._core.read(pc, 4).startswith(_BRANCH_TO_SELF):
-            name = f"interrupt {exception - 16}" if exception >= 16 else f"exception {exception}"
-            return Halt(Reason.FAULT, pc, detail=f"{name}, which has no handler")
+            return Halt(
+                Reason.FAULT, pc, detail=f"{cortex_m.exception_name(exception)}, which has no handler"
+            )
         return None
 
     def _pass_over(self) -> None:
@@ -273,16 +273,17 @@ class RemoteDevice(DebugDevice):
 
     def _read_handlers(self) -> frozenset[int]:
         try:
-            self._vtor = self._core.read_word(VTOR)
+            self._vtor = self._core.read_word(cortex_m.VTOR)
         except (ArgumentError, Unsupported):  # out of an unprivileged core's reach, so it cannot have moved
             return self._handlers
-        has_one = self.target.architecture in ("armv6-m", "armv8-m.base")
-        count = 1 if has_one else 5 if self.target.architecture.startswith("armv8") else 4
+        count = 1 if not cortex_m.is_mainline(self.target) else 5 if cortex_m.is_armv8(self.target) else 4
         handlers: set[int] = set()
         for table in {self._vtor, *self._vector_tables}:
             try:
-                vectors = struct.unpack(f"<{count}I", self._core.read(table + 4 * FAULTS.start, 4 * count))
+                vectors = struct.unpack(
+                    f"<{count}I", self._core.read(table + 4 * min(cortex_m.FAULTS), 4 * count)
+                )
             except (ArgumentError, Unsupported):  # a fault will end in lockup
                 continue
-            handlers.update(vector - 1 for vector in vectors if vector & 1 and vector < 0xE0000000)
+            handlers.update(vector - 1 for vector in vectors if vector & 1 and vector < cortex_m.SYSTEM_SPACE)
         return frozenset(handlers)

@@ -16,18 +16,16 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 
+from hil.backends import cortex_m
 from hil.backends.gdbremote.client import Client
 from hil.backends.gdbremote.codec import SIGTRAP, Exited, Stopped
-from hil.backends.gdbremote.core import GENERAL, IPSR, THUMB, Core
+from hil.backends.gdbremote.core import Core
 from hil.errors import ArgumentError, Unsupported
 from hil.target.model import Region, Target
 
 _PAGE = 1024
-_FAULT_STATUS = (0xE000ED28, 0xE000ED2C)  # CFSR and HFSR; writing a 1 clears a bit
-_SYSTEM, _MPU_CTRL = 0xE0000000, 0xE000ED94
-_FORCED = 1 << 30
+_FAULT_STATUS = (cortex_m.CFSR, cortex_m.HFSR)
 _EXCEPTION_FRAME = 108  # with FP state and padding
-_NPRIV = 1
 _STEP_ATTEMPTS = 5
 _WAKE_TIMEOUT_S = 1.0
 
@@ -58,7 +56,7 @@ class QemuCore(Core):
         self.borrowed = 0
         self._may_sleep = self._is_undoing = False
         self._map = self._read_map()
-        self._is_mainline = target.architecture not in ("armv6-m", "armv8-m.base")
+        self._is_mainline = cortex_m.is_mainline(target)
 
     def kind_of(self, address: int, size: int) -> Kind | None:
         """What the machine has in the range. None if there is a gap, or a mixture."""
@@ -83,7 +81,9 @@ class QemuCore(Core):
     def write(self, address: int, data: bytes) -> None:
         kind = self.kind_of(address, len(data))
         if kind is Kind.DEVICE:
-            with self._privileged() if address >= _SYSTEM else self._unprotected():  # no MPU covers that
+            with (
+                self._privileged() if address >= cortex_m.SYSTEM_SPACE else self._unprotected()
+            ):  # no MPU covers that
                 self._write_device(address, data)
             return
         if kind is Kind.RAM:
@@ -130,11 +130,11 @@ class QemuCore(Core):
 
     def _step_surely(self, before: Sequence[bytes] = ()) -> Stopped | Exited:
         """A timer that expires at the wrong moment ends a step ahead of its instruction."""
-        registers = [self.get(name) for name in GENERAL]
+        registers = [self.get(name) for name in cortex_m.GENERAL]
         for _ in range(_STEP_ATTEMPTS):
             self.start(b"s", before)
             stop = self.await_stop()
-            if stop != Stopped(SIGTRAP) or [self.get(name) for name in GENERAL] != registers:
+            if stop != Stopped(SIGTRAP) or [self.get(name) for name in cortex_m.GENERAL] != registers:
                 break
         return stop
 
@@ -156,12 +156,12 @@ class QemuCore(Core):
         """At a handler's entry: return at once to what it interrupted, and not into a pending interrupt."""
         primask, control = self.get("primask"), self.get("control")
         self.set("primask", 1)
-        if control & _NPRIV:
-            self.set("control", control & ~_NPRIV)
+        if control & cortex_m.CONTROL_NPRIV:
+            self.set("control", control & ~cortex_m.CONTROL_NPRIV)
         self._step_borrowed(_BX_LR, {})
         self.set("primask", primask)
-        if control & _NPRIV and not privileged:
-            self.set("control", self.get("control") | _NPRIV)
+        if control & cortex_m.CONTROL_NPRIV and not privileged:
+            self.set("control", self.get("control") | cortex_m.CONTROL_NPRIV)
 
     @contextlib.contextmanager
     def _registers_kept(self, *names: str) -> Iterator[None]:
@@ -182,20 +182,20 @@ class QemuCore(Core):
         try:
             yield
         finally:
-            self.set("control", self.get("control") | _NPRIV)
+            self.set("control", self.get("control") | cortex_m.CONTROL_NPRIV)
 
     @contextlib.contextmanager
     def _unprotected(self) -> Iterator[None]:
         """Privileged, and with the MPU off."""
         with self._privileged():
-            control = int.from_bytes(self.client.read(_MPU_CTRL, 4) or b"", "little")
+            control = int.from_bytes(self.client.read(cortex_m.MPU_CTRL, 4) or b"", "little")
             if control:
-                self.run_instruction(_STORES[4], r0=0, r1=_MPU_CTRL)
+                self.run_instruction(_STORES[4], r0=0, r1=cortex_m.MPU_CTRL)
             try:
                 yield
             finally:
                 if control:
-                    self.run_instruction(_STORES[4], r0=control, r1=_MPU_CTRL)
+                    self.run_instruction(_STORES[4], r0=control, r1=cortex_m.MPU_CTRL)
 
     def _gain_privilege(self) -> None:
         if not self.has_room_for_exception():
@@ -204,14 +204,18 @@ class QemuCore(Core):
             self._step_borrowed(_BKPT, {})
             self.leave_exception(privileged=True)
             if self._is_mainline:
-                self.run_instruction(_STORES[4], r0=_FORCED, r1=_FAULT_STATUS[1])
+                self.run_instruction(_STORES[4], r0=cortex_m.HFSR_FORCED, r1=cortex_m.HFSR)
 
     def has_room_for_exception(self) -> bool:
         return self.kind_of(self.get("sp") - _EXCEPTION_FRAME, _EXCEPTION_FRAME) is Kind.RAM
 
     def _step_borrowed(self, code: bytes, inputs: dict[str, int]) -> int:
         site, original = self._find_site(len(code))
-        for name, value in {**inputs, "pc": site, "xpsr": self.get("xpsr") & IPSR | THUMB}.items():
+        for name, value in {
+            **inputs,
+            "pc": site,
+            "xpsr": cortex_m.clean_xpsr(self.get("xpsr")),
+        }.items():
             self.set(name, value)
         self._step_surely(self.client.write_packets(site, code))
         self.borrowed += 1
@@ -243,7 +247,7 @@ class QemuCore(Core):
         with self._registers_kept():
             site, original = self._find_site(len(NOP))
             self.set("pc", site)
-            self.set("xpsr", self.get("xpsr") & IPSR | THUMB)
+            self.set("xpsr", cortex_m.clean_xpsr(self.get("xpsr")))
             self.start(b"s", [b"Qqemu.sstep=3", *self.client.write_packets(site, NOP)])  # timers run
             stop = self.client.wait(_WAKE_TIMEOUT_S)
             if stop is None:
@@ -291,7 +295,7 @@ class QemuCore(Core):
 
     def _is_privileged(self) -> bool:
         """Unprivileged code cannot read CPUID, and then neither can the stub."""
-        return self.client.read(0xE000ED00, 4) is not None
+        return self.client.read(cortex_m.CPUID, 4) is not None
 
     def _special(self, name: str) -> int:
         number = _SPECIAL.get(name) or (_SPECIAL_MAINLINE.get(name) if self._is_mainline else None)

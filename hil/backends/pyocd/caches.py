@@ -12,72 +12,69 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 
+from hil.backends import cortex_m
 from hil.backends.pyocd.control import Control
 from hil.backends.pyocd.link import Link
 
-_CACHED_CORES = ("Cortex-M7", "Cortex-M55", "Cortex-M85")
-_CCR, _CCSIDR, _CSSELR = 0xE000ED14, 0xE000ED80, 0xE000ED84
-_ICIALLU, _DCCIMVAC, _DCCISW = 0xE000EF50, 0xE000EF70, 0xE000EF74
-_DATA, _INSTRUCTIONS = 1 << 16, 1 << 17
 _LINE = 32
 _LARGEST_BY_ADDRESS = 16 << 10  # beyond a usual cache's size, emptying it takes fewer writes
-_PERIPHERALS, _SYSTEM = range(0x40000000, 0x60000000), 0xE0000000
+_PERIPHERALS = range(0x40000000, 0x60000000)
 
 
 class Caches:
     def __init__(self, core_name: str, link: Link, control: Control) -> None:
-        self._present = core_name in _CACHED_CORES
+        self._present = core_name.lower() in cortex_m.CACHED_CPUS
         self._link = link
         self._control = control
         self._ccr = 0
         self._ccr_from: int | None = None  # the halt in which it was read
 
     def before_access(self, address: int, size: int, writes: bool) -> None:
-        if address >= _SYSTEM and writes:
+        if address >= cortex_m.SYSTEM_SPACE and writes:
             self._ccr_from = None
-        if not self._present or not size or address >= _SYSTEM or address in _PERIPHERALS:
+        if not self._present or not size or address >= cortex_m.SYSTEM_SPACE or address in _PERIPHERALS:
             return
         ccr = self._read_ccr()
-        if ccr & _DATA and size > _LARGEST_BY_ADDRESS:
+        if ccr & cortex_m.CCR_DC and size > _LARGEST_BY_ADDRESS:
             self._empty_data_cache()
-        elif ccr & _DATA:
+        elif ccr & cortex_m.CCR_DC:
             for line in range(address & -_LINE, address + size, _LINE):
-                self._link.put_word(_DCCIMVAC, line)
-        if ccr & _INSTRUCTIONS and writes:  # a halted core fetches nothing, so this may come first
-            self._link.put_word(_ICIALLU, 0)
+                self._link.put_word(cortex_m.DCCIMVAC, line)
+        if ccr & cortex_m.CCR_IC and writes:  # a halted core fetches nothing, so this may come first
+            self._link.put_word(cortex_m.ICIALLU, 0)
 
     @contextlib.contextmanager
     def turned_off(self) -> Iterator[None]:
         """For flash algorithms, which pyOCD loads and feeds by itself."""
         ccr = self._read_ccr() if self._present else 0
-        if not ccr & (_DATA | _INSTRUCTIONS):
+        if not ccr & (cortex_m.CCR_DC | cortex_m.CCR_IC):
             yield
             return
-        if ccr & _DATA:
+        if ccr & cortex_m.CCR_DC:
             self._empty_data_cache()
-        self._write_ccr(ccr & ~(_DATA | _INSTRUCTIONS))
+        self._write_ccr(ccr & ~(cortex_m.CCR_DC | cortex_m.CCR_IC))
         try:
             yield
         finally:
             if not self._link.lost:
-                self._link.put_word(_ICIALLU, 0)
+                self._link.put_word(cortex_m.ICIALLU, 0)
                 self._write_ccr(ccr)
 
     def _read_ccr(self) -> int:
         halt = None if self._control.running else self._control.runs
         if halt is None or halt != self._ccr_from:
-            self._ccr, self._ccr_from = self._link.get_word(_CCR), halt
+            self._ccr, self._ccr_from = self._link.get_word(cortex_m.CCR), halt
         return self._ccr
 
     def _write_ccr(self, value: int) -> None:
-        self._link.write(_CCR, value.to_bytes(4, "little"))
+        self._link.write(cortex_m.CCR, value.to_bytes(4, "little"))
 
     def _empty_data_cache(self) -> None:
         link = self._link
-        selected = link.get_word(_CSSELR)
-        link.put_word(_CSSELR, 0)
-        geometry = link.get_word(_CCSIDR)
-        link.put_word(_CSSELR, selected)
+        selected = link.get_word(cortex_m.CSSELR)
+        link.put_word(cortex_m.CSSELR, 0)
+        geometry = link.get_word(cortex_m.CCSIDR)
+        link.put_word(cortex_m.CSSELR, selected)
         last_set, last_way = geometry >> 13 & 0x7FFF, geometry >> 3 & 0x3FF
         for index, way in itertools.product(range(last_set + 1), range(last_way + 1)):
-            link.put_word(_DCCISW, way << 32 - last_way.bit_length() | index * _LINE)
+            link.put_word(cortex_m.DCCISW, way << 32 - last_way.bit_length() | index * _LINE)

@@ -9,11 +9,12 @@ from typing import Any
 from pyocd.core.target import Target as PyocdTarget
 from pyocd.coresight.dwt import DWTv2
 
+from hil.backends import cortex_m
 from hil.backends.pyocd.link import Link
 from hil.errors import ArgumentError, Unsupported
 
 _BKPT = b"\x00\xbe"
-_FUNCTION, _MATCHED = 8, 1 << 24
+_FUNCTION = cortex_m.DWT_FUNCTION0 - cortex_m.DWT_COMP0
 _FPB_ON = 3
 _LARGEST_WATCH = 1 << 15
 
@@ -105,7 +106,7 @@ class Comparators:
         matched = [
             (watch.addr, watch.size)
             for watch in (self._dwt.get_watchpoints() if self._dwt else ())
-            if self._link.get_word(watch.comp_register_addr + _FUNCTION) & _MATCHED
+            if self._link.get_word(watch.comp_register_addr + _FUNCTION) & cortex_m.DWT_FUNCTION_MATCHED
         ]
         return next(
             (start for (start, _), blocks in self._watchpoints.items() if {*blocks} & {*matched}), None

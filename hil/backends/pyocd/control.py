@@ -16,19 +16,15 @@ from pyocd.core.exceptions import TransferError
 from pyocd.core.target import Target as PyocdTarget
 from pyocd.coresight.cortex_m import CortexM
 
+from hil.backends import cortex_m
 from hil.backends.pyocd.link import Link
 from hil.errors import Unsupported
 
-DFSR, _DHCSR, _DCRSR, _DCRDR, _DEMCR = 0xE000ED30, 0xE000EDF0, 0xE000EDF4, 0xE000EDF8, 0xE000EDFC
-BKPT, DWTTRAP, VCATCH = 2, 4, 8
-_ALL_CAUSES = 0x1F
 _RUN, _C_HALT, _C_STEP, _C_MASKINTS = 0xA05F0001, 2, 4, 8
 _S_REGRDY, _S_HALT, _S_SLEEP, _S_LOCKUP, _S_RESET_ST = 1 << 16, 1 << 17, 1 << 18, 1 << 19, 1 << 25
 _WRITE_REGISTER = 1 << 16
-_TRCENA = 1 << 24
-_CATCH_ALL = 0xFF1  # every fault, and reset; a core ignores the bits that it lacks
-_SPECIAL = 20  # the selector of these, a byte each
-_SPECIAL_SHIFTS = {"primask": 0, "basepri": 8, "faultmask": 16, "control": 24}
+_CATCH_ALL = cortex_m.DEMCR_VC_FAULTS | cortex_m.DEMCR_VC_CORERESET
+_SPECIAL = 20  # the selector of CONTROL and the masks, a byte each
 _HALT_TIMEOUT_S = 2.0
 _RESET_TIMEOUTS_S = (0.1, 2.0)
 _LONGEST_POLL_S = 0.005
@@ -66,21 +62,21 @@ class Control:
         self.runs += 1
         self.halt()
         self.was_reset = False  # one before now is no surprise
-        self._link.put_word(_DEMCR, _TRCENA | _CATCH_ALL)
-        self._link.put_word(DFSR, _ALL_CAUSES)
+        self._link.put_word(cortex_m.DEMCR, cortex_m.DEMCR_TRCENA | _CATCH_ALL)
+        self._link.put_word(cortex_m.DFSR, cortex_m.DFSR_ALL)
 
     def stop_catching(self) -> None:
-        self._link.put_word(_DEMCR, _TRCENA)
+        self._link.put_word(cortex_m.DEMCR, cortex_m.DEMCR_TRCENA)
 
     def resume(self) -> None:
         self._let_go(_RUN)
 
     def step(self) -> None:
-        self._link.put_word(_DHCSR, _RUN | _C_MASKINTS | _C_HALT)
+        self._link.put_word(cortex_m.DHCSR, _RUN | _C_MASKINTS | _C_HALT)
         self._let_go(_RUN | _C_MASKINTS | _C_STEP)
         self.wait(0.1)  # a WFI never completes
         self._request_halt(_C_MASKINTS)
-        self._link.put_word(_DHCSR, _RUN | _C_HALT)
+        self._link.put_word(cortex_m.DHCSR, _RUN | _C_HALT)
 
     def wait(self, timeout_s: float) -> bool:
         start = time.monotonic()
@@ -117,7 +113,7 @@ class Control:
 
     def check_status(self) -> None:
         """Queue a look at DHCSR."""
-        self._link.expect_word(_DHCSR, self._note_running if self.running else self._note_halted)
+        self._link.expect_word(cortex_m.DHCSR, self._note_running if self.running else self._note_halted)
 
     def check_not_reset(self) -> None:
         """For a caller that has not asked why the core halted, and so knows of no reset."""
@@ -132,7 +128,7 @@ class Control:
             self.check_status()
 
     def has_register(self, name: str) -> bool:
-        return name in self._selectors or name in _SPECIAL_SHIFTS
+        return name in self._selectors or name in cortex_m.SPECIAL_SHIFTS
 
     def read_registers(self, names: Iterable[str]) -> dict[str, int]:
         selectors = {name: self._selector(name) for name in names}
@@ -140,7 +136,7 @@ class Control:
             self._link.flush()
         values = {name: self._values[selector] for name, selector in selectors.items()}
         return values | {
-            name: values[name] >> at & 0xFF for name, at in _SPECIAL_SHIFTS.items() if name in values
+            name: values[name] >> at & 0xFF for name, at in cortex_m.SPECIAL_SHIFTS.items() if name in values
         }
 
     def write_registers(self, values: Mapping[str, int]) -> None:
@@ -149,8 +145,10 @@ class Control:
         if "xpsr" in values:
             self._put(selectors["xpsr"], values["xpsr"])
         if _SPECIAL in selectors.values():
-            special = self.read_registers(_SPECIAL_SHIFTS) | dict(values)
-            self._put(_SPECIAL, sum((special[name] & 0xFF) << at for name, at in _SPECIAL_SHIFTS.items()))
+            special = self.read_registers(cortex_m.SPECIAL_SHIFTS) | dict(values)
+            self._put(
+                _SPECIAL, sum((special[name] & 0xFF) << at for name, at in cortex_m.SPECIAL_SHIFTS.items())
+            )
         for name, selector in selectors.items():
             if name != "xpsr" and selector != _SPECIAL:
                 self._put(selector, values[name] & ~int(name == "pc"))
@@ -166,14 +164,14 @@ class Control:
     def _fetch(self, selectors: Iterable[int]) -> bool:
         missing = [selector for selector in dict.fromkeys(selectors) if selector not in self._values]
         for selector in missing:
-            self._link.put_word(_DCRSR, selector)
+            self._link.put_word(cortex_m.DCRSR, selector)
             self.check_status()
-            self._link.expect_word(_DCRDR, functools.partial(self._values.__setitem__, selector))
+            self._link.expect_word(cortex_m.DCRDR, functools.partial(self._values.__setitem__, selector))
         return bool(missing)
 
     def _put(self, selector: int, value: int) -> None:
-        self._link.put_word(_DCRDR, value & 0xFFFFFFFF)
-        self._link.put_word(_DCRSR, selector | _WRITE_REGISTER)
+        self._link.put_word(cortex_m.DCRDR, value & 0xFFFFFFFF)
+        self._link.put_word(cortex_m.DCRSR, selector | _WRITE_REGISTER)
         self.check_status()
         if selector != self._selectors["pc"]:  # the others have aliases, and bits that do not stick
             self._values.clear()
@@ -182,8 +180,8 @@ class Control:
     def _let_go(self, dhcsr: int) -> None:
         if self.was_reset:
             raise self._unexpected_reset()
-        self._link.put_word(DFSR, _ALL_CAUSES)
-        self._link.put_word(_DHCSR, dhcsr)
+        self._link.put_word(cortex_m.DFSR, cortex_m.DFSR_ALL)
+        self._link.put_word(cortex_m.DHCSR, dhcsr)
         self._values.clear()
         self.runs += 1
         self.running, self.was_locked_up, self.was_asleep = True, False, False
@@ -196,7 +194,7 @@ class Control:
                     "the core does not halt: it may be held in reset, or asleep with its debug clock off; "
                     "keep that clock on with `after_reset`, or set `pyocd.connect_mode: under-reset`"
                 )
-            self._link.put_word(_DHCSR, _RUN | _C_HALT | mask)
+            self._link.put_word(cortex_m.DHCSR, _RUN | _C_HALT | mask)
             self.check_status()
             self._link.flush()
         self._values.clear()

@@ -7,19 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from hil.backends import cortex_m
 from hil.backends.base import Counter, DebugDevice, Halt, Reason
 from hil.backends.pyocd import probes
 from hil.backends.pyocd.caches import Caches
 from hil.backends.pyocd.comparators import Comparators, is_bkpt
-from hil.backends.pyocd.control import BKPT, DFSR, DWTTRAP, VCATCH, Control
+from hil.backends.pyocd.control import Control
 from hil.backends.pyocd.flash import Flasher
 from hil.backends.pyocd.link import Link
 from hil.backends.pyocd.session import drop_session, memory_map, open_session
 from hil.errors import ArgumentError, DeviceLost, DeviceUnavailable, HilError, TargetError
 from hil.target.model import Target
-
-_GENERAL = (*(f"r{n}" for n in range(13)), "sp", "lr", "pc", "xpsr")
-_THUMB, _EXECUTION_STATE, _EXCEPTION = 1 << 24, 0x0720FC00, 0x1FF  # state: T, IT/ICI and B
 
 
 class PyocdDevice(DebugDevice):
@@ -153,7 +151,7 @@ class PyocdDevice(DebugDevice):
 
     def read_registers(self, names: Iterable[str] | None = None) -> dict[str, int]:
         with self._link.in_use():
-            return self._control.read_registers(_GENERAL if names is None else names)
+            return self._control.read_registers(cortex_m.GENERAL if names is None else names)
 
     def write_registers(self, values: Mapping[str, int]) -> None:
         with self._link.in_use():
@@ -161,9 +159,9 @@ class PyocdDevice(DebugDevice):
 
     def jump(self, address: int) -> None:
         xpsr = self.read_registers(["xpsr"])["xpsr"]
-        is_clean = xpsr & _EXECUTION_STATE == _THUMB
+        is_clean = xpsr & cortex_m.XPSR_EPSR == cortex_m.XPSR_T
         self.write_registers(
-            {"pc": address} if is_clean else {"pc": address, "xpsr": xpsr & _EXCEPTION | _THUMB}
+            {"pc": address} if is_clean else {"pc": address, "xpsr": cortex_m.clean_xpsr(xpsr)}
         )
 
     def add_breakpoint(self, address: int) -> None:
@@ -226,11 +224,11 @@ class PyocdDevice(DebugDevice):
             return Halt(Reason.RESET, pc)
         if control.was_locked_up:
             return Halt(Reason.LOCKUP, pc)
-        causes = self._link.get_word(DFSR)
-        if causes & VCATCH:
+        causes = self._link.get_word(cortex_m.DFSR)
+        if causes & cortex_m.DFSR_VCATCH:
             return Halt(Reason.FAULT, pc)
-        if causes & DWTTRAP:
+        if causes & cortex_m.DFSR_DWTTRAP:
             return Halt(Reason.WATCHPOINT, pc, self._comparators.watch_hit())
-        if causes & BKPT:
+        if causes & cortex_m.DFSR_BKPT:
             return Halt(Reason.BREAKPOINT, pc)
         return Halt(Reason.REQUEST, pc, detail="the core was asleep" if control.was_asleep else "")

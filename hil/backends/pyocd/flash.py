@@ -15,6 +15,7 @@ from pyocd.core.exceptions import FlashFailure
 from pyocd.core.target import Target as PyocdTarget
 
 from hil._progress import progress
+from hil.backends import cortex_m
 from hil.backends.pyocd.caches import Caches
 from hil.backends.pyocd.control import Control
 from hil.backends.pyocd.link import Link
@@ -23,7 +24,6 @@ from hil.target.model import Target
 
 Chunk = tuple[int, bytes]
 
-_MPU_TYPE, _MPU_CTRL = 0xE000ED90, 0xE000ED94
 _COMPARED_AT_ONCE = 4096
 _STACK_BYTES = 1024  # of an algorithm that does not say where its stack ends
 _REGISTERS = (*(f"r{n}" for n in range(13)), "lr", "pc", "xpsr", "msp", "psp", "control", "primask")
@@ -167,10 +167,10 @@ class Flasher:
         limits = [name for name in _STACK_LIMITS if control.has_register(name)]
         registers = control.read_registers([*_REGISTERS, *limits])
         ram = {span: link.read(*span) for flash in flashes for span in self._ram_used_by(flash)}
-        mpu_ctrl = link.get_word(_MPU_CTRL) if link.get_word(_MPU_TYPE) else 0
+        mpu_ctrl = link.get_word(cortex_m.MPU_CTRL) if link.get_word(cortex_m.MPU_TYPE) else 0
         control.write_registers({"control": 0, "primask": 1, **dict.fromkeys(limits, 0)})
         if mpu_ctrl:
-            link.put_word(_MPU_CTRL, 0)
+            link.put_word(cortex_m.MPU_CTRL, 0)
         link.flush()
         session.subscribe(self._check_primask, PyocdTarget.Event.PRE_RUN)
         try:
@@ -194,7 +194,7 @@ class Flasher:
         for (address, _), data in ram.items():
             self._link.write(address, data)
         if mpu_ctrl:
-            self._link.put_word(_MPU_CTRL, mpu_ctrl)
+            self._link.put_word(cortex_m.MPU_CTRL, mpu_ctrl)
         self._control.write_registers(registers)
         self._link.flush()
 

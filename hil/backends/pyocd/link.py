@@ -16,10 +16,10 @@ from typing import Any
 
 from pyocd.core.exceptions import TransferFaultError
 
+from hil.backends import cortex_m
 from hil.errors import ArgumentError, DeviceLost, HilError
 from hil.target.model import Target
 
-_CPUID = 0xE000ED00
 _DRW = 0x0C
 
 
@@ -162,7 +162,7 @@ class Link:
             yield
         except TransferFaultError as error:
             self._memory._invalidate_cache()  # the write to CSW may have been among those refused
-            self._memory.read_memory(_CPUID)  # if this fails too, the address is not to blame
+            self._memory.read_memory(cortex_m.CPUID)  # if this fails too, the address is not to blame
             raise ArgumentError(
                 f"cannot {verb} {size} bytes at {address:#010x}: the chip's bus refuses the access; check "
                 "the address and the width, and that the memory or peripheral there has its clock on"
@@ -172,7 +172,7 @@ class Link:
         if isinstance(error, TransferFaultError):
             for address, size in self._queued_ram:
                 if not all(self._answers(at & ~3) for at in (address, address + size - 1)) and self._answers(
-                    _CPUID
+                    cortex_m.CPUID
                 ):
                     return (
                         f"a write of {size} bytes at {address:#010x} failed: the target file calls that RAM, "

@@ -12,13 +12,13 @@ import signal
 import time
 from collections.abc import Collection, Sequence
 
+from hil.backends import cortex_m
 from hil.backends.base import Halt, Reason
 from hil.backends.doorbell import Doorbell
 from hil.backends.gdbremote import codec
 from hil.backends.gdbremote.codec import Exited, Stopped
 from hil.backends.gdbremote.contents import Span
-from hil.backends.gdbremote.core import IPSR
-from hil.backends.gdbremote.device import VTOR, RemoteDevice
+from hil.backends.gdbremote.device import RemoteDevice
 from hil.backends.gdbremote.qemu_core import Kind
 from hil.backends.gdbremote.traps import Traps
 from hil.backends.qemu import endpoints
@@ -33,7 +33,6 @@ from hil.target.model import Region, Target
 
 _SPARE_EXTRA = 1 << 20
 _HALT_TIMEOUT_S = 5.0
-_NMI = 2
 _RUNS_PER_DISCARD = 64
 
 
@@ -151,7 +150,7 @@ class QemuDevice(RemoteDevice):
         if duration_s is None or self.counter is None:
             return False
         core = self._halted_core()
-        vector = core.read_word(core.read_word(VTOR) + 4 * _NMI)
+        vector = core.read_word(core.read_word(cortex_m.VTOR) + 4 * cortex_m.NMI)
         if vector & 1 and self._core.has_room_for_exception():
             self._nmi_handler = vector - 1
             self._alarm = Alarm.arm(self._emulator, self.counter, duration_s)
@@ -264,7 +263,7 @@ class QemuDevice(RemoteDevice):
         if (
             self._alarm
             and pc == self._nmi_handler
-            and self._core.get("xpsr") & IPSR == _NMI
+            and self._core.get("xpsr") & cortex_m.XPSR_IPSR == cortex_m.NMI
             and self._alarm.has_rung
         ):
             self._alarm.silence()
