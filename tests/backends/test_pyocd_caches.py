@@ -2,7 +2,8 @@
 
 import pytest
 
-from hil.backends.pyocd import PyocdDevice, caches
+from hil.backends import cortex_m
+from hil.backends.pyocd import PyocdDevice
 from tests.boards.helpers import RAM, Bare, running_board, target_on
 
 CCR, CCSIDR, CSSELR, ICIALLU, DCCIMVAC, DCCISW = (
@@ -53,7 +54,7 @@ def board():
 
 @pytest.fixture
 def backend(board, monkeypatch):
-    monkeypatch.setattr(caches, "_CACHED_CORES", ("Cortex-M4",))
+    monkeypatch.setattr(cortex_m, "CACHED_CPUS", ("cortex-m4",))
     with PyocdDevice(target_on(board)) as backend:
         yield backend
 
