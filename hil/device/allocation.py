@@ -13,6 +13,7 @@ from hil.abi.values import encode_text, with_room_for
 from hil.device.arena import Block
 from hil.device.buffer import Buffer, untyped
 from hil.device.session import Session
+from hil.device.staging import device_dtype
 from hil.device.views import Object, Place
 from hil.errors import ArgumentError
 from hil.symbols.types import ArrayType, CType, StructType
@@ -33,7 +34,7 @@ def put(session: Session, value: object, region: str | None, align: int | None) 
     if isinstance(value, np.ma.MaskedArray):
         raise ArgumentError("device.put: C cannot see the mask of a masked array; pass `.filled(value)`")
     array = np.asarray(value)
-    dtype = _device_dtype(array.dtype)
+    dtype = _storable_dtype(array.dtype)
     return _buffer(session, array.shape, dtype, array.astype(dtype, copy=False).tobytes(), region, align)
 
 
@@ -47,7 +48,7 @@ def alloc(
         raise ArgumentError(f"device.alloc({shape!r}, {dtype!r}): {error}") from None
     if any(size < 0 for size in sizes):
         raise ArgumentError(f"device.alloc: the shape {shape} is negative")
-    return _buffer(session, sizes + dtype.shape, _device_dtype(dtype.base), None, region, align)
+    return _buffer(session, sizes + dtype.shape, _storable_dtype(dtype.base), None, region, align)
 
 
 def new(session: Session, ctype: CType, members: Mapping[str, object]) -> Any:
@@ -71,12 +72,12 @@ def new(session: Session, ctype: CType, members: Mapping[str, object]) -> Any:
     return made
 
 
-def _device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _storable_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.hasobject or dtype.kind in "UMmT" or not dtype.itemsize:
         raise ArgumentError(
             f"the dtype {dtype} has no meaning in C; use numbers, or a structured dtype of them"
         )
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    return device_dtype(dtype)
 
 
 def _buffer(

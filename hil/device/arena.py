@@ -78,6 +78,7 @@ class Arena:
         self._postponed: list[Callable[[], None]] = []
         self._heaps: dict[str | None, Heap] = {None: self.heap}
         self._table_size = 0
+        self._turns, self._turn = (0, 0), 0
         self._patterns = itertools.cycle(_BUFFER_PATTERNS)
 
     def allocate(
@@ -142,6 +143,26 @@ class Arena:
         if start is None:
             raise self.no_room(what, size, self.heap)
         return start
+
+    def take_turn(self, size: int) -> int | None:
+        """As `take`, for a series of requests that poison their own arguments. `end_turn` follows each.
+
+        They use the two halves of one range by turns. Between turns it counts as `spent`, and so is given
+        back as soon as anything else happens.
+        """
+        if self.spent is not self._turns or 2 * size > self._turns[1]:
+            start = self.heap.take_low(2 * size)
+            if start is None:
+                return None
+            self.settle()
+            self._turns, self._turn = (start, 2 * size), 0
+        self.spent = None
+        self._turn ^= self._turns[1] // 2
+        return self._turns[0] + self._turn
+
+    def end_turn(self) -> None:
+        self.settle()
+        self.spent = self._turns
 
     def retire(self, start: int, size: int) -> None:
         self.settle()

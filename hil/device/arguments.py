@@ -115,7 +115,7 @@ class Arguments:
     def _stage_array(self, target: CType, array: Array, what: str) -> Staged:
         if isinstance(array, np.ma.MaskedArray):
             raise ArgumentError(f"{what} is a masked array, and C cannot see its mask; pass `.filled(value)`")
-        if not _suits(target, array.dtype):
+        if not suits(target, array.dtype):
             if is_dltensor(target):
                 data = self.pack(target, dltensor_members(array, target), what)
                 return self._stage_frozen(target, data, what)
@@ -175,7 +175,7 @@ def show(value: object) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _suits(target: CType, dtype: np.dtype[Any]) -> bool:
+def suits(target: CType, dtype: np.dtype[Any]) -> bool:
     try:
         values.check_elements(target, dtype, "")
     except ArgumentError:

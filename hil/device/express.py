@@ -1,17 +1,15 @@
 """The shortest way for a call of plain numbers and arrays to a resident runtime.
 
-Numbers take one `pack_into` and one `unpack_from`. For arrays, the general way lays the request out once, and
-later calls with the same dtypes and sizes replay its bytes. Only what `struct` checks exactly as the general
-way does is taken here; the rest, and every error message, is left to that. Since the memory is shared,
-this process compares const arrays and poisons spent ones itself, far faster than an emulated core would.
+Numbers take one `pack_into` and one `unpack_from`, and arrays follow them as a `Parcel`. Only what can be
+checked here exactly as `Call` checks it is taken. The rest is declined, so refusals are worded in one place.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +17,13 @@ import numpy as np
 from hil.abi.conventions import Slot
 from hil.abi.scalars import PromotedFloat, PromotedInt
 from hil.device import guards, wire
-from hil.device.call import Call, Callee
+from hil.device.call import Callee
+from hil.device.parcel import Parcel
 from hil.device.request import Request
 from hil.device.session import Session
-from hil.device.staging import Access
+from hil.device.staging import Array
 from hil.device.workspace import BOUNCE_OFFSET, SCALAR_OFFSET
+from hil.errors import HilError
 from hil.symbols.types import FloatType, IntType, PointerType, StructType, VoidType
 
 __tracebackhide__ = True
@@ -36,8 +36,7 @@ _REALS = {int, float, np.float32, np.float64}
 _CALL = int(wire.Op.CALL)
 _FLAGS = (wire.STAY, wire.STAY | wire.GUARDED)
 _POISON = bytes([wire.POISON])
-_LARGEST_REPLAY = 32 * 1024  # beyond it, copying outweighs the general way's overhead
-_MOST_REPLAYS = 32
+_MOST_PARCELS = 256
 
 
 def _code(slot: Slot, *, is_result: bool = False) -> str | None:
@@ -59,18 +58,9 @@ def _code(slot: Slot, *, is_result: bool = False) -> str | None:
     return code if ctype.signed else code.upper()
 
 
-@dataclass(frozen=True, slots=True)
-class _Replay:
-    request: Request  # for naming what a guard caught
-    image: bytes
-    table: int
-    #: For each array: its index among the arguments, its address, and its span in the shared memory.
-    arrays: Sequence[tuple[int, int, slice]]
-    inputs: Sequence[tuple[int, slice]]
-    outputs: Sequence[tuple[int, slice]]
-
-
 class Express:
+    """`request` and `reply` are `struct` formats; `order` is the arguments' in `request`."""
+
     def __init__(self, callee: Callee, request: str, order: Sequence[int], reply: str) -> None:
         self._callee = callee
         self._request = struct.Struct(request)
@@ -78,12 +68,11 @@ class Express:
         self._reply = struct.Struct(reply)
         self._accepted: set[tuple[type, ...]] = set()
         types = [slot.type for slot in callee.plan.slots]
-        pointers = {index: ctype for index, ctype in enumerate(types) if isinstance(ctype, PointerType)}
-        self._arrays = list(pointers)
-        self._outputs = [index for index, ctype in pointers.items() if not ctype.target.const]
-        self._pairs = [(a, b) for a in pointers for b in pointers if a < b]
-        self._sizes: dict[object, int] = {}
-        self._replays: dict[object, _Replay] = {}
+        self._pointers = [index for index, ctype in enumerate(types) if isinstance(ctype, PointerType)]
+        self._targets = [ctype.target for ctype in types if isinstance(ctype, PointerType)]
+        self._pairs = list(itertools.combinations(self._pointers, 2))
+        self._parcel_offset = wire.round_up(max(self._request.size, wire.HEADER.size + callee.result_room))
+        self._parcels: dict[object, Parcel | None] = {}
 
     @classmethod
     def of(cls, callee: Callee) -> Express | None:
@@ -107,67 +96,74 @@ class Express:
         return cls(callee, request, order, reply)
 
     def call(self, session: Session, args: tuple[Any, ...]) -> object:
+        """The result, or `DECLINED` with nothing run."""
         types = tuple(map(type, args))
         if types not in self._accepted and not self._accept(types):
             return DECLINED
-        if self._arrays:
+        if self._pointers:
             return self._call_with_arrays(session, args)
-        return self._exchange(session, session.core.workspace.control + SCALAR_OFFSET, args, args, None)
+        reply = self._exchange(session, session.core.workspace.control + SCALAR_OFFSET, args, args)
+        if reply is None:
+            return DECLINED
+        if reply[0] != wire.DONE:
+            raise self._failure(session, reply, args, None)
+        return reply[2] if len(reply) > 2 else None
 
     def _call_with_arrays(self, session: Session, args: tuple[Any, ...]) -> object:
-        if not self._are_plain(args):
+        arrays, facts = [], [session.guard_bytes]
+        for index in self._pointers:
+            array = args[index]
+            arrays.append(array)
+            facts += array.dtype, array.nbytes, array.flags.num
+        for first, second in self._pairs:
+            if args[first] is args[second]:
+                facts += first, second
+        key = tuple(facts)
+        parcel = self._parcels[key] if key in self._parcels else self._lay_out(key, arrays, session)
+        if parcel is None or (parts := parcel.wrap(arrays)) is None:
             return DECLINED
-        arena = session.arena
-        key = session.guard_bytes, *[(args[index].dtype, args[index].nbytes) for index in self._arrays]
-        size = self._sizes.get(key)
-        address = size and arena.heap.take_low(size)
-        replay = self._replays.get((key, address))
-        if replay is None:
-            if size and address:
-                arena.heap.give(address, size)
-            return self._record(session, args, key)
-        assert session.core.bell is not None and size and address
-        memory, offset = session.core.bell.memory, address - session.core.bell.origin
-        memory[offset : offset + size] = replay.image
-        values = list(args)
-        for index, values[index], span in replay.arrays:  # the address replaces the array
-            memory[span] = args[index]
+        arena, bell, boot = session.arena, session.core.bell, session.boot
+        address = arena.take_turn(self._parcel_offset + parcel.size)
+        if address is None:
+            return DECLINED
+        assert bell is not None
+        start = address + self._parcel_offset
+        memory, low = bell.memory, start - bell.origin
+        high = low + parcel.size
         try:
-            result = self._exchange(session, address, values, args, replay)
-            if result is DECLINED:
-                return result
-            for index, span in replay.inputs:
-                if memory[span] != args[index].tobytes():
-                    raise self._verdict(session, (wire.BAD_MEMORY, 0), args, replay)
-            for index, span in replay.outputs:
-                array = args[index]
-                array[...] = np.ndarray(array.shape, array.dtype, memory[span])
-            return result
+            memory[low:high] = b"".join(parts)
+            values = list(args)
+            for position, index in enumerate(self._pointers):
+                values[index] = start + parcel.offsets[position]
+            reply = self._exchange(session, address, values, args)
+            if reply is None:
+                return DECLINED
+            if reply[0] == wire.DONE and parcel.unwrap(parts, memory[low:high], arrays):
+                return reply[2] if len(reply) > 2 else None
+            request = Request(session, lambda: self._callee.describe(args))
+            request.arguments.for_call(self._callee.plan, self._callee.labels, args)
+            parcel.locate(request.arguments.pieces, arrays, start)
+            raise self._failure(session, reply, args, request)
         finally:
-            if session.boot.alive and session.arena is arena:
-                arena.retire(address, size)
+            if boot.alive:
+                memory[low:high] = _POISON * parcel.size
+                arena.end_turn()
 
     def _exchange(
-        self,
-        session: Session,
-        address: int,
-        values: Sequence[object],
-        args: Sequence[Any],
-        replay: _Replay | None,
-    ) -> object:
+        self, session: Session, address: int, values: Sequence[object], args: Sequence[object]
+    ) -> tuple[Any, ...] | None:
+        """Run the call. Gives its status, detail and any result; None if a value does not fit."""
         core, arena = session.core, session.arena
         bell = core.bell
         assert bell is not None
         memory, offset, flags = bell.memory, address - bell.origin, _FLAGS[session.guard_bytes > 0]
-        count, table = (0, 0) if replay is None else (len(replay.arrays), replay.table)
         ordered = values if self._reorder is None else self._reorder(values)
         try:
             self._request.pack_into(
-                memory, offset, _CALL, flags, count, table, arena.table, 0, 0, 0,
-                self._callee.encoded, *ordered,
-            )  # fmt: skip
+                memory, offset, _CALL, flags, 0, 0, arena.table, 0, 0, 0, self._callee.encoded, *ordered
+            )
         except (struct.error, OverflowError):
-            return DECLINED
+            return None
         if arena.spent is not None:
             start, size = arena.hand_over_spent()
             memory[start - bell.origin : start - bell.origin + size] = _POISON * size
@@ -177,72 +173,32 @@ class Express:
                 core.await_answer(core.timeout_s)
         except BaseException as error:
             raise session.recover(error, self._callee.describe(args), depth=0) from error.__cause__
-        reply = self._reply.unpack_from(memory, offset)
-        if reply[0] != wire.DONE:
-            raise self._verdict(session, reply, args, replay)
-        return reply[2] if len(reply) > 2 else None
+        return self._reply.unpack_from(memory, offset)
 
-    def _record(self, session: Session, args: tuple[Any, ...], key: object) -> object:
-        """Take the general way, and keep its bytes."""
-        call = Call(session, self._callee, args)
-        request, bell = call.request, session.core.bell
-        assert bell is not None
-        pieces = [request.arguments.by_label[self._callee.labels[index]] for index in self._arrays]
-        if request.size > _LARGEST_REPLAY or not session.guard_bytes:
-            return call.run()
-        if len(self._replays) == _MOST_REPLAYS:
-            self._replays.clear()
-            self._sizes.clear()
-        spans = [
-            slice(piece.address - bell.origin, piece.address - bell.origin + piece.size) for piece in pieces
-        ]
-        arrays = list(zip(self._arrays, [piece.address for piece in pieces], spans, strict=True))
-        self._sizes[key] = request.size
-        inputs = [(index, span) for index, _, span in arrays if index not in self._outputs]
-        outputs = [(index, span) for index, _, span in arrays if index in self._outputs]
-        image = request.blank()
-        self._replays[key, request.address] = _Replay(request, image, request.table, arrays, inputs, outputs)
-        try:
-            return call.run()
-        finally:
-            request.describe = str  # let go of the user's arrays
-            for piece in pieces:
-                piece.data, piece.views = None, []
-
-    def _verdict(
-        self, session: Session, reply: Sequence[int], args: Sequence[Any], replay: _Replay | None
-    ) -> Exception:
-        for index in self._arrays if replay else ():
-            assert replay is not None
-            piece = replay.request.arguments.by_label[self._callee.labels[index]]
-            piece.data = None if piece.access is Access.WRITABLE else args[index].tobytes()
+    def _failure(
+        self, session: Session, reply: Sequence[int], args: Sequence[object], request: Request | None
+    ) -> HilError:
+        """If the runtime found nothing wrong, it is the parcel that is damaged."""
+        status = wire.BAD_MEMORY if reply[0] == wire.DONE else reply[0]
         what = self._callee.describe(args)
-        return guards.verdict(session, reply[0], reply[1], what, replay.request if replay else None)
+        with session.doing(what):
+            return guards.verdict(session, status, reply[1], what, request)
 
-    def _are_plain(self, args: Sequence[Any]) -> bool:
-        """Contiguous, in our byte order, writable where C may write, and apart."""
-        for index in self._arrays:
-            flags = args[index].flags
-            if not (flags.c_contiguous and args[index].dtype.isnative):
-                return False
-            if not flags.writeable and index in self._outputs:
-                return False
-        for first, second in self._pairs:
-            a, b = args[first], args[second]
-            if a is b or ((a.base is not None or b.base is not None) and np.may_share_memory(a, b)):
-                return False
-        return True
+    def _lay_out(self, key: object, arrays: Sequence[Array], session: Session) -> Parcel | None:
+        if len(self._parcels) == _MOST_PARCELS:
+            self._parcels.clear()
+        parcel = self._parcels[key] = Parcel.of(self._targets, arrays, session.guard_bytes)
+        return parcel
 
     def _accept(self, types: tuple[type, ...]) -> bool:
-        allowed = [
-            {np.ndarray}
-            if index in self._arrays
-            else _REALS
-            if isinstance(slot.type, FloatType)
-            else _INTEGERS
-            for index, slot in enumerate(self._callee.plan.slots)
-        ]
+        allowed = [_python_types(slot) for slot in self._callee.plan.slots]
         if len(types) != len(allowed) or not all(map(operator.contains, allowed, types)):
             return False
         self._accepted.add(types)
         return True
+
+
+def _python_types(slot: Slot) -> Collection[type]:
+    if isinstance(slot.type, PointerType):
+        return {np.ndarray}
+    return _REALS if isinstance(slot.type, FloatType) else _INTEGERS

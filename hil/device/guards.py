@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from hil.device import wire
 from hil.device.arena import Block
@@ -17,6 +17,8 @@ from hil.errors import ArgumentError, HilError, MemoryCorruption
 if TYPE_CHECKING:
     from hil.device.request import Request
 
+_WORD = 4
+
 
 @dataclass(frozen=True)
 class _Finding:
@@ -24,7 +26,21 @@ class _Finding:
     address: int
     #: The damage ends inside the guard, so that nothing else can have suffered.
     contained: bool = True
+    #: It adjoins the argument or buffer.
+    at_edge: bool = True
     is_mistake_of_caller: bool = False
+
+
+class _Guard(NamedTuple):
+    """`width` bytes of `pattern`, at `offset` from the start of what they guard."""
+
+    name: str
+    address: int
+    size: int
+    itemsize: int
+    pattern: int
+    offset: int
+    width: int
 
 
 def const_ranges(references: Sequence[tuple[Reference, str, bool]]) -> list[tuple[int, int, str, Block]]:
@@ -111,36 +127,48 @@ def _table_is_whole(session: Session) -> bool:
 
 
 def _findings(session: Session, request: Request | None) -> Iterator[_Finding]:
-    """Overruns past an end come first: a long one also tramples the front of what follows."""
-    read = session.memory.read
-    guarded: list[tuple[str, int, int, int, int, int]] = []
+    """Damage at an edge comes first: a long overrun also tramples the far side of the next guard."""
+    hits = [hit for guard in _guards(session, request) if (hit := _inspect(session, guard))]
+    yield from sorted(hits, key=lambda hit: (not hit.at_edge, hit.contained, hit.address))
+    if request is not None:
+        yield from _const_writes(session, request)
+
+
+def _guards(session: Session, request: Request | None) -> Iterator[_Guard]:
     passed = {}
     if request is not None:
         width = request.guard_bytes
-        pieces = request.arguments.pieces
-        guarded += [(_name(p.what), p.address, p.size, width, p.pattern, p.itemsize) for p in pieces]
+        for piece in request.arguments.pieces:
+            padding = -(piece.address + piece.size) % wire.ALIGN if width else 0
+            front = _Guard(
+                _name(piece.what), piece.address, piece.size, piece.itemsize, piece.pattern, -width, width
+            )
+            yield front
+            yield front._replace(offset=piece.size, width=width + padding)
         passed = {reference._lifetime: _name(what) for reference, what, _ in request.arguments.references}
     for block in session.arena.guarded:
         name = f"{passed[block]}, {block.label}" if block in passed else block.label
-        guarded.append((name, block.address, block.size, block.width, block.pattern, 1))
-    hits = []
-    for name, address, size, width, pattern, itemsize in guarded:
-        for start, where in ((size, "past the end"), (-width, "before the start")):
-            changed = [i for i, byte in enumerate(read(address + start, width)) if byte != pattern]
-            if changed:
-                contained = (changed[-1] < width - 4) if start >= 0 else (changed[0] >= 4)
-                first, last = start + changed[0], start + changed[-1]
-                text = f"wrote {where} of {name} ({size} bytes), at {_offset(first, itemsize)}"
-                text += (
-                    f" up to {last}" if last > first and contained else "" if contained else " and further"
-                )
-                touches = changed[0] < 4 if start >= 0 else changed[-1] >= width - 4
-                hits.append(
-                    (not touches, contained, address + first, _Finding(text, address + first, contained))
-                )
-    yield from (finding for *_, finding in sorted(hits, key=lambda hit: hit[:3]))
-    if request is not None:
-        yield from _const_writes(session, request)
+        for offset in (-block.width, block.size):
+            yield _Guard(name, block.address, block.size, 1, block.pattern, offset, block.width)
+
+
+def _inspect(session: Session, guard: _Guard) -> _Finding | None:
+    content = session.memory.read(guard.address + guard.offset, guard.width)
+    changed = [index for index, byte in enumerate(content) if byte != guard.pattern]
+    if not changed:
+        return None
+    # A word's leeway, since some of the bytes written may equal the pattern.
+    at_low_end, at_high_end = changed[0] < _WORD, changed[-1] >= guard.width - _WORD
+    is_behind = guard.offset >= 0
+    at_edge, goes_on = (at_low_end, at_high_end) if is_behind else (at_high_end, at_low_end)
+    first, last = guard.offset + changed[0], guard.offset + changed[-1]
+    where = "past the end" if is_behind else "before the start"
+    text = f"wrote {where} of {guard.name} ({guard.size} bytes), at {_offset(first, guard.itemsize)}"
+    if goes_on:
+        text += " and further"
+    elif last > first:
+        text += f" up to {last}"
+    return _Finding(text, guard.address + first, contained=not goes_on, at_edge=at_edge)
 
 
 def _const_writes(session: Session, request: Request) -> Iterator[_Finding]:

@@ -25,14 +25,13 @@ from hil.device.lifetime import Lease
 from hil.device.meter import METER_SIZE, Meter
 from hil.device.pointer import Pointer
 from hil.device.session import Session
-from hil.device.staging import Access
+from hil.device.staging import Access, guard_pattern
 from hil.errors import ArgumentError, Cancelled, DeviceLost, HilError
 from hil.symbols.types import PointerType
 
 __tracebackhide__ = True
 
 _HEADER_SIZE = wire.HEADER.size
-_PATTERNS = range(0xC1, 0xFE)
 _SPENT = Lease(
     ended="this points into an argument that lived for one call and is now poisoned; pass a Buffer from "
     "device.put to follow such a pointer"
@@ -144,10 +143,6 @@ class Request:
         if tail:
             write(self.body_address + self._body_size, b"".join(tail))
 
-    def blank(self) -> bytes:
-        """Its bytes before it is sent, with no header and body, and with no checksum asked of the device."""
-        return b"".join([bytes(_HEADER_SIZE + self._body_size), *self._encode_tail(checksums=False)])
-
     def send_arguments(self) -> None:
         """For whoever writes parts of the body directly: sent with it, the arguments may blank those."""
         tail, self._tail = self._tail, None
@@ -185,6 +180,8 @@ class Request:
 
     def const_checksums(self) -> list[int]:
         """What the runtime found for `const_ranges` before the operation."""
+        if not self.const_ranges:
+            return []
         start = self.table + wire.GUARD.size * len(self.arguments.pieces)
         table = self.session.memory.read(start, wire.GUARD.size * len(self.const_ranges))
         return [entry[-1] for entry in wire.GUARD.iter_unpack(table)]
@@ -204,18 +201,18 @@ class Request:
         else:
             self._arena.heap.give(self.address, size)
 
-    def _encode_tail(self, *, checksums: bool = True) -> list[Any]:
+    def _encode_tail(self) -> list[Any]:
         parts: list[Any] = []
         table = []
         at, width = self.body_address + self._body_size, self.guard_bytes
         for index, piece in enumerate(self.arguments.pieces):
-            piece.pattern = pattern = _PATTERNS[index % len(_PATTERNS)]
+            piece.pattern = pattern = guard_pattern(index)
             fill, end = bytes((pattern,)), piece.address + piece.size
             following = (end + width + 15) & -16
             parts += fill * (piece.address - at), piece.data, fill * (following - end)
             at = following
             checked = piece.access is Access.FROZEN or (piece.access is Access.CONST and width > 0)
-            table.append(wire.GUARD.pack(piece.address, piece.size, width, pattern, checked and checksums, 0))
+            table.append(wire.GUARD.pack(piece.address, piece.size, width, pattern, checked, 0))
         table += [wire.GUARD.pack(address, size, 0, 0, True, 0) for address, size, _, _ in self.const_ranges]
         return parts + table
 

@@ -11,6 +11,8 @@ from hil.errors import ArgumentError
 
 Array = np.ndarray[Any, Any]
 
+_PATTERNS = range(0xC1, 0xFE)  # apart from those of buffers
+
 
 class Access(enum.Enum):
     WRITABLE = enum.auto()  # copied back
@@ -55,7 +57,12 @@ class Staged:
     def copy_back(self, content: memoryview) -> None:
         for array, offset, writable in self.views:
             if writable:
-                array[...] = np.ndarray(array.shape, _device_dtype(array.dtype), content, offset)
+                array[...] = np.ndarray(array.shape, device_dtype(array.dtype), content, offset)
+
+
+def guard_pattern(index: int) -> int:
+    """Each argument has its own, or an overlong copy from one to another would go unseen."""
+    return _PATTERNS[index % len(_PATTERNS)]
 
 
 def stage_array(array: Array, what: str, access: Access, pieces: list[Staged]) -> Staged:
@@ -87,12 +94,12 @@ def can_take_back(array: Array) -> bool:
     return True
 
 
-def _device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def _contiguous(array: Array) -> Array:
-    return np.ascontiguousarray(array, _device_dtype(array.dtype))
+    return np.ascontiguousarray(array, device_dtype(array.dtype))
 
 
 def _overlap(a: Array, b: Array) -> bool:
