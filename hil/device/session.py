@@ -58,6 +58,8 @@ class Session:
         self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
         self.boot = Lease()
         self.test = 0
+        #: Why the connection is gone, until it is back.
+        self.loss: DeviceLost | None = None
         self._open_backend = open_backend
         self._arena: Arena | None = None
         self._module_tables: list[SymbolTable] = []
@@ -269,6 +271,8 @@ class Session:
         elif isinstance(error, DeviceFault | DeviceTimeout) and self.core.debug is None and self.boot.alive:
             self.disconnect()  # there is no other way to reset it
             error.args = (f"{what}: {error}\n{REBOOT_NOTE}",)
+        if isinstance(error, DeviceLost):
+            self.loss = error
         if isinstance(error, DeviceLost | KeyboardInterrupt) and self._connected:
             self.disconnect()  # an interrupt may have come in the middle of a packet
         return error
@@ -298,7 +302,7 @@ class Session:
         self.core = Core(self._open_backend())
         self.core.timeout_s = timeout_s
         self.memory = Memory(self.core)
-        self._connected = True
+        self._connected, self.loss = True, None
         self._flashed = None
 
     def disconnect(self) -> None:
