@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from hil._cache import write_atomically
 from hil.errors import ArgumentError
@@ -15,6 +15,7 @@ from hil.errors import ArgumentError
 _VERSION = 1
 #: Differences in wall-clock time below this are the scheduler's.
 _NS_SLACK = 20_000
+_MAX_FIGURE = 2**64 - 1
 
 Metric = Literal["count", "stack_bytes", "code_bytes"]
 METRICS: tuple[Metric, ...] = ("count", "stack_bytes", "code_bytes")
@@ -95,10 +96,10 @@ class Baseline:
         self._path = path
         self._targets: dict[str, dict[str, dict[str, Figures]]] = {}
         try:
-            self._targets = _validated(json.loads(path.read_bytes()))
+            self._targets = _validated(json.loads(path.read_bytes(), object_pairs_hook=_unambiguous))
         except FileNotFoundError:
             pass
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise ArgumentError(f"{path} is not a usable baseline: {error}; repair or delete it") from None
 
     def of(self, target: str, test: str) -> Mapping[str, Figures]:
@@ -117,21 +118,35 @@ class Baseline:
         write_atomically(self._path, f"{text}\n".encode())
 
 
-def _validated(document: object) -> dict[str, dict[str, dict[str, Figures]]]:
-    def mapping(value: object, where: str) -> dict:  # type: ignore[type-arg]
-        if not isinstance(value, dict):
-            raise ValueError(f"{where} is not a JSON object")
-        return value
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A merge can leave a key twice, and JSON readers silently take the last."""
+    members = dict(pairs)
+    for key, value in pairs:
+        if value is not members[key] and value != members[key]:
+            raise ValueError(f"{key!r} appears twice, with different values")
+    return members
 
-    version = mapping(document, "it").get("version")
-    if version != _VERSION:
+
+def _mapping(value: object, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} is not a JSON object")
+    return value
+
+
+def _is_figure(value: object) -> bool:
+    return value is None or (type(value) is int and 0 <= value <= _MAX_FIGURE)
+
+
+def _validated(document: object) -> dict[str, dict[str, dict[str, Figures]]]:
+    top = _mapping(document, "it")
+    if (version := top.get("version")) != _VERSION:
         raise ValueError(f"its version is {version!r}, and this hil reads version {_VERSION}")
-    targets = mapping(mapping(document, "it").get("targets"), "'targets'")
+    targets = _mapping(top.get("targets"), "'targets'")
     for target, tests in targets.items():
-        for test, kernels in mapping(tests, target).items():
-            for kernel, figures in mapping(kernels, test).items():
-                values = [mapping(figures, kernel).get(metric, -1) for metric in METRICS]
-                counts = all(value is None or (type(value) is int and value >= 0) for value in values)
+        for test, kernels in _mapping(tests, target).items():
+            for kernel, entry in _mapping(kernels, test).items():
+                figures = _mapping(entry, kernel)
+                counts = all(metric in figures and _is_figure(figures[metric]) for metric in METRICS)
                 if not counts or not isinstance(figures.get("unit"), str):
                     raise ValueError(
                         f"{kernel} in {test} needs a unit, and integers for {', '.join(METRICS)}"

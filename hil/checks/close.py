@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hil.checks.comparison import Array, as_array, has_dtype, require_same_shape, show, subscript, waveform
+from hil.checks.comparison import (
+    Array,
+    as_array,
+    float_width,
+    has_dtype,
+    require_same_shape,
+    show,
+    subscript,
+    waveform,
+)
 from hil.checks.evidence import Mismatch
 from hil.checks.ulp import check_tolerance, components, integer_distance, ulp_error
 from hil.errors import ArgumentError
@@ -39,11 +48,11 @@ def assert_close(
 
     Raises `AssertionError`, which names the worst sample.
     """
-    given = {name: v for name, v in (("ulp", ulp), ("lsb", lsb), ("snr_db", snr_db)) if v is not None}
-    if not given:
+    if ulp is None and lsb is None and snr_db is None:
         raise ArgumentError("assert_close() needs ulp=, lsb= or snr_db=; hil.assert_memory compares exactly")
-    for name, value in given.items():
-        check_tolerance(value, f"assert_close(): {name}", signed=name == "snr_db")
+    ulp = None if ulp is None else check_tolerance(ulp, "assert_close(): ulp")
+    lsb = None if lsb is None else check_tolerance(lsb, "assert_close(): lsb")
+    snr_db = None if snr_db is None else check_tolerance(snr_db, "assert_close(): snr_db", signed=True)
     got = as_array(actual, "assert_close(): actual", "biufc")
     wanted = as_array(expected, "assert_close(): expected", "biufc")
     require_same_shape(got, wanted)
@@ -51,9 +60,10 @@ def assert_close(
         raise ArgumentError("assert_close(): there are no samples, so nothing would be checked")
     shape, got, wanted = got.shape, got.ravel(), wanted.ravel()
 
-    # A kernel's scalar result arrives as a Python number, which no longer tells its width.
-    borrows_width = not has_dtype(actual) and got.dtype.kind in "fc" and wanted.dtype.kind in "fc"
-    width = min(got.real.dtype, wanted.real.dtype) if borrows_width else got.real.dtype
+    width = float_width(actual, got)
+    if not has_dtype(actual) and got.dtype.kind in "fc" and wanted.dtype.kind in "fc":
+        # A kernel's scalar result arrives as a Python number, which no longer tells its width.
+        width = min(width, wanted.real.dtype)
     with np.errstate(all="ignore"):
         found = [
             None if ulp is None else _check_ulp(got, wanted, width, ulp),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from hil.checks.evidence import Mismatch, Waveform
 from hil.errors import ArgumentError
@@ -16,10 +18,12 @@ Array = NDArray[Any]
 
 #: A waveform shows this many samples, around the one at fault.
 WAVEFORM_SAMPLES = 1024
+#: From here on, float64 lacks some integers.
+_EXACT_IN_FLOAT = 2**53
 
 
-def as_array(value: object, what: str, kinds: str) -> Array:
-    """`value` in this machine's byte order. `kinds` are the dtype kinds that make sense."""
+def as_array(value: object, what: str, kinds: str, *, native: bool = True) -> Array:
+    """`value`, in this machine's byte order if `native`. `kinds` are the dtype kinds that make sense."""
     if np.ma.is_masked(value):
         raise ArgumentError(f"{what} has masked elements; select the others, or use .filled()")
     try:
@@ -31,7 +35,49 @@ def as_array(value: object, what: str, kinds: str) -> Array:
             f"{what} is a {type(value).__name__} of dtype {array.dtype}, which cannot be compared; "
             "pass numbers, an array or a Buffer"
         )
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    if (
+        isinstance(value, list | tuple)
+        and array.dtype == np.float64
+        and (abs(array) >= _EXACT_IN_FLOAT).any()
+    ):
+        return from_objects(np.array(value, object))  # NumPy has rounded a list such as [2**63 + 1, 1]
+    return array.astype(array.dtype.newbyteorder("="), copy=False) if native else array
+
+
+def from_objects(objects: Array) -> Array:
+    """Real numbers in a dtype that keeps each integer of up to 64 bits. Other numbers round to float64."""
+    items = [int(item) if isinstance(item, numbers.Integral) else _as_float(item) for item in objects.flat]
+    integers = [item for item in items if isinstance(item, int)]
+    if len(integers) == len(items):
+        for dtype in (np.int64, np.uint64):
+            if (
+                np.iinfo(dtype).min <= min(integers, default=0)
+                and max(integers, default=0) <= np.iinfo(dtype).max
+            ):
+                return np.array(integers, dtype).reshape(objects.shape)
+    exact = [item if abs(item) < 2**64 else _as_float(item) for item in items]
+    rounds = any(isinstance(item, int) and float(item) != item for item in exact)
+    return np.array(exact, np.longdouble if rounds else np.float64).reshape(objects.shape)
+
+
+def _as_float(number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+def as_dtype(given: DTypeLike, what: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(given)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{what}={given!r} is not a dtype; give one such as np.float32") from None
+
+
+def float_width(value: object, array: Array) -> np.dtype[Any]:
+    """The real dtype of `array`, which `value` was read as. Python's own floats have 64 bits at most."""
+    width: np.dtype[Any] = array.real.dtype
+    return width if has_dtype(value) or width.itemsize <= 8 else np.dtype(np.float64)
 
 
 def has_dtype(value: object) -> bool:

@@ -1,31 +1,24 @@
-"""Sweeping a kernel against a reference.
-
-The calling thread drives the device, one chunk of cases at a time. Meanwhile a second thread judges the chunk
-before against the reference, and makes the next. At most three chunks are alive, so memory does not grow
-with the sweep.
-"""
+"""Sweeping a kernel against a reference, one chunk of cases at a time."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
+import math
 import numbers
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from types import FrameType
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hil import _progress
 from hil.abi.arrays import dtype_of
 from hil.checks.cases import Cases
-from hil.checks.comparison import Array, as_array
+from hil.checks.comparison import Array, as_array, as_dtype, from_objects
 from hil.checks.evidence import Sweep, audience
 from hil.checks.generators import Source, bind
-from hil.checks.progress import Progress
+from hil.checks.overlap import Overlap
 from hil.checks.tally import ConformanceReport, Tally
 from hil.checks.ulp import check_tolerance
 from hil.device.kernel import Kernel
@@ -73,10 +66,10 @@ def conformance(
     if isinstance(reference, Kernel):
         reference = reference.map
     what = f"conformance of {kernel.name}()"
-    check_tolerance(ulp, f"{what}: ulp")
+    ulp = check_tolerance(ulp, f"{what}: ulp")
     if chunk is not None and not (isinstance(chunk, numbers.Integral) and chunk > 0):
         raise ArgumentError(f"{what}: chunk={chunk!r} must be a positive integer")
-    if precision is not None and np.dtype(precision).kind != "f":
+    if precision is not None and as_dtype(precision, f"{what}: precision").kind != "f":
         raise ArgumentError(f"{what}: precision={precision!r} must be a floating-point dtype")
     sources = _bind_parameters(kernel, inputs, what)
     columns = list(sources.values())
@@ -91,14 +84,12 @@ def conformance(
 
     def judge(values: Sequence[Array], actual: Array) -> None:
         with np.errstate(all="ignore"):
-            tally.add(values, actual, _evaluate(reference, values, precision, what))
+            tally.add(values, actual, _evaluate(reference, values, precision, actual.dtype, what))
 
-    with contextlib.closing(Progress(kernel.name)) as display:
-        notify = progress if callable(progress) else display if progress else lambda done, total: None
-        with _Judge(judge) as in_background:
-            for stop, values in in_background.ahead(cases.take, _chunks(span, chunk)):
-                in_background(values, call(values))
-                notify(stop - span.start, len(span))
+    with _following(progress, kernel.name, len(span)) as advance, Overlap(judge) as overlap:
+        for values in overlap.ahead(cases.take, _chunks(span, chunk)):
+            overlap.judge(values, call(values))
+            advance(values[0].size)
 
     report = tally.report(kernel.name)
     if audience.on_sweep:
@@ -108,7 +99,7 @@ def conformance(
                 kernel=kernel.name,
                 parameter=_parameter_name(kernel, list(sources)[plotted]),
                 passed=not report.failures,
-                tolerance=float(ulp),
+                tolerance=ulp,
                 text=str(report),
                 bin_starts=starts,
                 bin_errors=errors,
@@ -117,6 +108,26 @@ def conformance(
     if report.failures:
         raise Nonconformance(report)
     return report
+
+
+@contextlib.contextmanager
+def _following(
+    progress: bool | Callable[[int, int], object], name: str, total: int
+) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with the size of each chunk that is done."""
+    done = 0
+
+    def tell(count: int) -> None:
+        nonlocal done
+        done += count
+        if callable(progress):
+            progress(done, total)
+
+    if progress and not callable(progress):
+        with _progress.progress(name, total, logged=True) as advance:
+            yield advance
+    else:
+        yield tell
 
 
 def _parameter_name(kernel: Kernel, position: int) -> str:
@@ -150,7 +161,7 @@ def _shard_of(count: int, shard: object, what: str) -> range:
 
 def _chunks(span: range, fixed_size: int | None) -> Iterator[tuple[int, int]]:
     """Chunks grow while they are quick, so that a slow device stays far from its timeout."""
-    start, size = span.start, fixed_size or _FIRST_CHUNK
+    start, size = span.start, int(fixed_size or _FIRST_CHUNK)
     while start < span.stop:
         began = time.monotonic()
         yield start, min(start + size, span.stop)
@@ -164,13 +175,18 @@ def _chunks(span: range, fixed_size: int | None) -> Iterator[tuple[int, int]]:
 
 
 def _evaluate(
-    reference: Callable[..., Any], values: Sequence[Array], precision: DTypeLike | None, what: str
+    reference: Callable[..., Any],
+    values: Sequence[Array],
+    precision: DTypeLike | None,
+    result_dtype: np.dtype[Any],
+    what: str,
 ) -> Array:
     result = reference(*(column.astype(_wider(column.dtype, precision)) for column in values))
-    exact = np.asanyarray(result)
-    if exact.dtype.hasobject and all(hasattr(item, "__float__") for item in exact.flat):
-        exact = _from_objects(exact)
-    exact = as_array(exact, f"{what}: the reference's result", "biuf")
+    if (objects := _number_objects(result)) is not None:
+        if result_dtype.kind in "iu" and result_dtype.itemsize == 8:  # more digits than a float has
+            objects.flat[:] = [_nearest_integer(item) for item in objects.flat]
+        result = from_objects(objects)
+    exact = as_array(result, f"{what}: the reference's result", "biuf")
     if exact.shape != values[0].shape:
         raise ArgumentError(
             f"{what}: the reference gave shape {exact.shape} for {values[0].size} cases; "
@@ -179,81 +195,25 @@ def _evaluate(
     return exact
 
 
-def _from_objects(objects: Array) -> Array:
-    """Python integers, fractions or mpmath numbers."""
-    if all(isinstance(item, numbers.Integral) for item in objects.flat):
-        for dtype in (np.int64, np.uint64):
-            with contextlib.suppress(OverflowError):
-                return np.array([int(item) for item in objects.flat], dtype).reshape(objects.shape)
-    return objects.astype(np.float64)
+def _number_objects(result: Any) -> Array | None:
+    """A copy of `result`, if it holds numbers that have no dtype: huge integers, fractions or mpmath's."""
+    try:
+        array = np.asanyarray(result)
+    except ValueError:
+        return None
+    is_objects = array.dtype.hasobject and not np.ma.is_masked(array)
+    return np.array(array) if is_objects and all(hasattr(item, "__float__") for item in array.flat) else None
+
+
+def _nearest_integer(number: Any) -> Any:
+    """As `np.rint`, without going through a float."""
+    if not -math.inf < number < math.inf:
+        return number
+    even = int(number) & ~1
+    return even + round(float(number - even))
 
 
 def _wider(dtype: np.dtype[Any], precision: DTypeLike | None) -> DTypeLike:
     if dtype.kind == "f":
         return (np.longdouble if dtype.itemsize == 8 else np.float64) if precision is None else precision
     return dtype if dtype.kind == "b" or dtype.itemsize == 8 else np.int64
-
-
-class _UsesDevice(BaseException):
-    """Not an Exception, so that the reference's own handlers let it through."""
-
-
-class _Judge:
-    """Runs a function on each chunk, in order and in the background.
-
-    A device serves one thread. So a reference that calls a kernel itself is stopped before it gets there,
-    and from then on runs in the foreground.
-    """
-
-    def __init__(self, function: Callable[[Sequence[Array], Array], None]) -> None:
-        self._function = function
-        self._pool = ThreadPoolExecutor(1, "hil-conformance")
-        self._pending: tuple[Future[None], Sequence[Array], Array] | None = None
-        self._overlaps = True
-
-    def __call__(self, values: Sequence[Array], actual: Array) -> None:
-        self._finish()
-        if self._overlaps:
-            self._pending = self._pool.submit(self._off_the_device, values, actual), values, actual
-        else:
-            self._function(values, actual)
-
-    def ahead(
-        self, take: Callable[[int, int], Sequence[Array]], chunks: Iterator[tuple[int, int]]
-    ) -> Iterator[tuple[int, Sequence[Array]]]:
-        """Each chunk's end and its cases, which are made while the device works on the chunk before."""
-        made = ((stop, self._pool.submit(take, start, stop)) for start, stop in chunks)
-        for (stop, values), _ in itertools.pairwise(itertools.chain(made, [(0, Future())])):
-            yield stop, values.result()
-
-    def __enter__(self) -> _Judge:
-        return self
-
-    def __exit__(self, error_type: object, *details: object) -> None:
-        try:
-            if error_type is None:
-                self._finish()
-        finally:
-            self._pool.shutdown(wait=error_type is None)
-
-    def _finish(self) -> None:
-        if self._pending is None:
-            return
-        (future, values, actual), self._pending = self._pending, None
-        if isinstance(future.exception(), _UsesDevice):
-            self._overlaps = False
-            self._function(values, actual)
-        else:
-            future.result()
-
-    def _off_the_device(self, values: Sequence[Array], actual: Array) -> None:
-        sys.setprofile(_refuse_device)
-        try:
-            self._function(values, actual)
-        finally:
-            sys.setprofile(None)
-
-
-def _refuse_device(frame: FrameType, event: str, argument: object) -> None:
-    if event == "call" and frame.f_globals.get("__package__") == "hil.device":
-        raise _UsesDevice

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TextIO, TypedDict
+from typing import TypedDict
 
 
 class Waveform(TypedDict):
@@ -40,8 +40,6 @@ class Audience:
 
     #: Told of each finished sweep.
     on_sweep: Callable[[Sweep], None] | None = None
-    #: Where progress shows, if not on sys.stderr.
-    progress_stream: TextIO | None = None
 
 
 audience = Audience()

@@ -140,12 +140,9 @@ def bind(given: object, dtype: np.dtype[Any], position: int, what: str) -> Sourc
 
 
 def _key_range(low: Any, high: Any, dtype: np.dtype[Any], what: str) -> tuple[int, int]:
-    if dtype.kind == "b":
-        least, most = 0, 1
-    elif low is None and high is None:
+    if low is None and high is None and dtype.kind != "b":
         return 0, 256**dtype.itemsize - 1
-    else:
-        least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)  # type: ignore[assignment]
+    least, most = _extremes(dtype)
     keys = []
     for name, end in (("low", least if low is None else low), ("high", most if high is None else high)):
         value = convert_array(end, dtype, f"{what}: {name}")
@@ -155,6 +152,12 @@ def _key_range(low: Any, high: Any, dtype: np.dtype[Any], what: str) -> tuple[in
     if keys[0] > keys[1]:
         raise ArgumentError(f"{what}: low={low!r} is above high={high!r}, so the sweep would have no cases")
     return keys[0], keys[1]
+
+
+def _extremes(dtype: np.dtype[Any]) -> tuple[float, float]:
+    if dtype.kind == "b":
+        return 0, 1
+    return (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _edge_cases(dtype: np.dtype[Any]) -> Array:

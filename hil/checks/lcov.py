@@ -7,6 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+# The format has no escapes, and a line break in a name would begin another record.
+_LINE_BREAKS = str.maketrans("\r\n", "??")
+
 
 @dataclass
 class _File:
@@ -34,9 +37,8 @@ class Tracefile:
 
     def totals(self) -> dict[str, tuple[int, int]]:
         """The lines that ran and all the lines, by file."""
-        return {
-            path: (sum(file.lines.values()), len(file.lines)) for path, file in sorted(self._files.items())
-        }
+        files = sorted(self._files.items())
+        return {path: (sum(file.lines.values()), len(file.lines)) for path, file in files if file.lines}
 
     def encode(self) -> bytes:
         records = []
@@ -48,4 +50,4 @@ class Tracefile:
             records += [f"FNF:{len(functions)}", f"FNH:{sum(ran for *_, ran in functions)}"]
             records += [f"DA:{line},{ran:d}" for line, ran in sorted(file.lines.items())]
             records += [f"LF:{len(file.lines)}", f"LH:{sum(file.lines.values())}", "end_of_record"]
-        return os.fsencode("".join(f"{record}\n" for record in records))
+        return os.fsencode("".join(f"{record.translate(_LINE_BREAKS)}\n" for record in records))

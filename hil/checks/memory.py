@@ -15,6 +15,7 @@ __tracebackhide__ = True
 
 _SHOWN = 8
 _KINDS = "biufcSV"
+_X87_FRACTION_BITS, _X87_BYTES = 63, 10  # the rest of such a longdouble is padding
 _RAW = (bytes, bytearray, memoryview)
 
 
@@ -55,12 +56,16 @@ def assert_memory(actual: object, expected: object) -> None:
 
 
 def _operands(actual: object, expected: object) -> tuple[Array, Array]:
-    if _is_typed(actual):
-        got = _read(actual, "actual")
-        wanted = _read(expected, "expected") if _is_typed(expected) else _adopt(expected, got, "expected")
+    # Beside bytes, an array's byte order matters.
+    native = not isinstance(actual, _RAW) and not isinstance(expected, _RAW)
+    if _is_typed(actual) == _is_typed(expected):
+        got, wanted = _read(actual, "actual", native), _read(expected, "expected", native)
+    elif _is_typed(actual):
+        got = _read(actual, "actual", native)
+        wanted = _adopt(expected, got, "expected")
     else:
-        wanted = _read(expected, "expected")
-        got = _adopt(actual, wanted, "actual") if _is_typed(expected) else _read(actual, "actual")
+        wanted = _read(expected, "expected", native)
+        got = _adopt(actual, wanted, "actual")
     if isinstance(actual, _RAW):
         wanted = _from_bytes(wanted, got, "expected")
     if isinstance(expected, _RAW):
@@ -72,10 +77,10 @@ def _is_typed(value: object) -> bool:
     return has_dtype(value) or isinstance(value, _RAW)
 
 
-def _read(value: object, name: str) -> Array:
+def _read(value: object, name: str, native: bool) -> Array:
     if isinstance(value, _RAW):
         return np.frombuffer(bytes(value), np.uint8)
-    return as_array(value, f"assert_memory(): {name}", _KINDS)
+    return as_array(value, f"assert_memory(): {name}", _KINDS, native=native)
 
 
 def _adopt(value: object, other: Array, name: str) -> Array:
@@ -102,6 +107,8 @@ def _meaningful(dtype: np.dtype[Any]) -> Array:
     """For each byte of an element, whether it is anything but padding."""
     if dtype.subdtype is not None:
         return np.tile(_meaningful(dtype.base), np.prod(dtype.shape))
+    if dtype.kind in "fc" and np.finfo(dtype).nmant == _X87_FRACTION_BITS:
+        return np.arange(dtype.itemsize) % np.finfo(dtype).dtype.itemsize < _X87_BYTES
     mask = np.full(dtype.itemsize, dtype.fields is None)
     for field, offset, *_ in (dtype.fields or {}).values():
         mask[offset : offset + field.itemsize] |= _meaningful(field)

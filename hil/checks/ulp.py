@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from hil.checks.comparison import Array, as_array
+from hil.checks.comparison import Array, as_array, float_width
 from hil.errors import ArgumentError
 
 
@@ -26,7 +27,7 @@ def ulp_distance(a: object, b: object) -> Any:
         shape = np.broadcast_shapes(x.shape, y.shape)
     except ValueError:
         raise ArgumentError(f"ulp_distance(): the shapes {x.shape} and {y.shape} do not broadcast") from None
-    widths = [np.real(array).dtype for array in (x, y) if array.dtype.kind in "fc"]
+    widths = [float_width(value, array) for value, array in ((a, x), (b, y)) if array.dtype.kind in "fc"]
     x, y = np.broadcast_to(x, shape).ravel(), np.broadcast_to(y, shape).ravel()
     if widths:
         width = min(widths, key=lambda dtype: dtype.itemsize)
@@ -63,10 +64,12 @@ def components(a: Array, b: Array) -> list[tuple[Array, Array]]:
     return [(a, b)]
 
 
-def check_tolerance(value: object, what: str, *, signed: bool = False) -> None:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and math.isfinite(value) and (signed or value >= 0)):  # type: ignore[arg-type, operator]
-        raise ArgumentError(f"{what}={value!r} must be a finite number{'' if signed else ', 0 or more'}")
+def check_tolerance(value: object, what: str, *, signed: bool = False) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            if math.isfinite(limit := float(value)) and (signed or limit >= 0):
+                return limit
+    raise ArgumentError(f"{what}={value!r} must be a finite number{'' if signed else ', 0 or more'}")
 
 
 def _halves(array: Array) -> tuple[Array, Array]:

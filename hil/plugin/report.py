@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from hil._progress import progress_on
 from hil.checks.evidence import Mismatch, Sweep, Waveform, audience
 from hil.errors import HilError, TargetError, _StoppedError
 from hil.plugin import coverage
@@ -53,9 +54,9 @@ def _lend_terminal(config: pytest.Config) -> None:
     """Capturing is suspended now, so this is the real standard error."""
     with contextlib.suppress(OSError):
         stream = os.fdopen(os.dup(2), "w", errors="replace")
-        outer, audience.progress_stream = audience.progress_stream, stream
-        config.add_cleanup(stream.close)
-        config.add_cleanup(lambda: setattr(audience, "progress_stream", outer))
+        lent = contextlib.ExitStack()
+        config.add_cleanup(lent.close)
+        lent.enter_context(progress_on(lent.enter_context(stream)))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,13 +1,15 @@
 """Baselines, the summary's table and JUnit properties, through real pytest runs."""
 
 import json
+import random
+import re
 import shutil
 from xml.etree import ElementTree
 
 import pytest
 
 from hil import ArgumentError
-from hil.checks.baseline import Baseline, Tolerance
+from hil.checks.baseline import METRICS, Baseline, Tolerance, describe
 from tests.plugin.helpers import ROOT, XDIST
 
 KERNEL = """
@@ -135,12 +137,69 @@ def test_tolerance(tolerance, now, before, regressions):
         {"version": 2, "targets": {}},
         {"version": 1},
         {"version": 1, "targets": {"t": {"a": {"k": figures("9")}}}},
+        {"version": 1, "targets": {"t": {"a": {"k": figures(10**400)}}}},
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(tmp_path, document):
     (tmp_path / "b.json").write_text(json.dumps(document))
     with pytest.raises(ArgumentError, match="not a usable baseline"):
         Baseline(tmp_path / "b.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[" * 100_000, "recursion"),
+        ('{"version": 1, "targets": {"t": {"a": {}}, "t": {}}}', "'t' appears twice"),
+    ],
+    ids=["deep", "merged"],
+)
+def test_hostile_json_is_refused(tmp_path, text, words):
+    (tmp_path / "b.json").write_text(text)
+    with pytest.raises(ArgumentError, match=words):
+        Baseline(tmp_path / "b.json")
+
+
+def mutants(data, count):
+    """`data` with one of its tokens replaced, or with one byte changed."""
+    rng, tokens = random.Random(8), list(re.finditer(rb'"[^"]*"|\d+|[{}]', data))
+    junk = [
+        b"null",
+        b"true",
+        b"-1",
+        b"0",
+        b"1e999",
+        b"NaN",
+        b"9" * 400,
+        b"9" * 5000,
+        b"[]",
+        b"{}",
+        b'"\\ud800"',
+    ]
+    for _ in range(count):
+        start, end = rng.choice(tokens).span()
+        yield data[:start] + rng.choice(junk) + data[end:]
+        at = rng.randrange(len(data))
+        yield data[:at] + rng.randbytes(1) + data[at + 1 :]
+
+
+def test_a_mutated_file_is_refused_or_usable(tmp_path):
+    data, path, usable = (STORED / "baseline.v1.json").read_bytes(), tmp_path / "b.json", 0
+    (test,) = json.loads(data)["targets"][M3]
+    huge = figures(10**9, 10**9, 10**9, "instructions")
+    for mutant in mutants(data, 300):
+        path.write_bytes(mutant)
+        try:
+            baseline = Baseline(path)
+        except ArgumentError:
+            continue
+        usable += 1
+        for before in baseline.of(M3, test).values():
+            assert Tolerance().regressions(huge, before)
+            assert all(describe(metric, huge, before) for metric in METRICS)
+        baseline.save(still_exists=lambda test: True)
+        assert Baseline(path).of(M3, test) == baseline.of(M3, test)
+    assert 20 < usable < 300
 
 
 def test_a_file_of_version_1_opens_whole(tmp_path):

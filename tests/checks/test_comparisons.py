@@ -49,6 +49,10 @@ def test_distance_by_definition(a, b, distance):
     assert ulp_distance(a, b) == distance
 
 
+def test_large_integers_in_a_list_are_not_rounded():
+    assert ulp_distance([2**63 + 1, 1], [2**63 + 2, 1]).tolist() == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("actual", "expected"),
     [
@@ -60,6 +64,9 @@ def test_distance_by_definition(a, b, distance):
         (np.arange(6).reshape(2, 3).T, np.array([[0, 3], [1, 4], [2, 5]])),
         (np.array([1, 2], ">i4"), np.array([1, 2], "<i4")),
         (5, 5),
+        (np.array([1], ">i4"), b"\0\0\0\1"),
+        (np.array([1, 3], np.longdouble), np.array([2, 6], np.longdouble) / 2),
+        ([2**63 + 1, -1], [2**63 + 1, -1]),
     ],
 )
 def test_equal_memory(actual, expected):
@@ -79,6 +86,9 @@ def test_equal_memory(actual, expected):
         (np.int16([1]), [1.5], "not an integer"),
         (np.int16([1]), b"\x01", "sizes differ"),
         (b"abc", b"", "sizes differ"),
+        (b"\1\0\0\0", np.array([1], ">i4"), "2 of 4 bytes"),
+        ([2**63 + 1, 1], [2**63 + 2, 1], "1 of 2"),
+        ([2**63 + 1, -1], [2**63 + 3, -1], "1 of 2"),
         (b"abc", b"abd", r"\[2\] at offset 0x2: 99 \(0x63\), expected 100"),
         (np.int16([[0, 0], [0, 7]]), np.zeros((2, 2), np.int16), r"\[1, 1\] at offset 0x6: 7"),
         (np.ones(100), np.zeros(100), r"(?s)100 of 100.*and 92 more, the last at \[99\]"),
@@ -107,6 +117,10 @@ def test_struct_padding_is_ignored_and_members_are_named():
         (np.int16([-32768]), np.int16([32767]), {"lsb": 65535}, {"lsb": 1}),
         (np.int16([3]), [3.4], {"lsb": 0.5}, {"lsb": 0.3}),
         (np.int64([2**62 + 1]), np.uint64([2**62]), {"lsb": 1}, {"lsb": 0}),
+        (np.uint64([2**63, 1]), [2**63 + 2, 1], {"lsb": 2}, {"lsb": 1}),
+        (np.int64([2**62, 1]), [2**62 + 2, 1.0], {"ulp": 2}, {"ulp": 1}),
+        ([2**60 + 257, 0.5], [2**60 + 1, 0.5], {"ulp": 1}, {"ulp": 0}),
+        (np.int16([3]), [3.4], {"lsb": Fraction(1, 2)}, {"lsb": Fraction(1, 3)}),
         (np.complex64([3 + 4j]), [3 + 6j], {"lsb": 2}, {"lsb": 1}),
         (np.int16([30300, -30300]), np.int16([30000, -30000]), {"snr_db": 39.99}, {"snr_db": 40.01}),
         ([1.01e300, math.nan], [1e300, math.nan], {"snr_db": 39.99}, {"snr_db": 40.01}),
@@ -167,6 +181,9 @@ def test_the_worst_sample_is_named():
         (lambda: assert_memory(None, None), "NoneType"),
         (lambda: ulp_distance([1, 2], [1, 2, 3]), "broadcast"),
         (lambda: to_q(math.nan, 15), "NaN"),
+        (lambda: assert_close([1], [1], ulp=10**400), "finite"),
+        (lambda: to_q(0.5, 15, dtype="q15"), "not a dtype"),
+        (lambda: to_q([[1], [1, 2]], 15), "same length"),
         (lambda: to_q(1j, 15), "complex"),
         (lambda: to_q(0.5, 32), "0 to 31"),
         (lambda: to_q(0.5, 15, dtype=float), "integer type"),
@@ -190,3 +207,4 @@ def test_q_formats_against_exact_arithmetic(bits, x):
 def test_q_halves_infinities_and_integer_parts():
     assert to_q([0.5 / 128, -2.5 / 128, np.inf, -np.inf], 7).tolist() == [1, -3, 127, -128]
     assert to_q(2.5, 15, dtype=np.int32) == 81920
+    assert to_q([0.5, 2], np.int8(15)).tolist() == [16384, 32767]

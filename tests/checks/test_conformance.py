@@ -3,6 +3,7 @@
 import io
 import threading
 import tracemalloc
+from fractions import Fraction
 from pathlib import Path
 
 import mpmath
@@ -10,8 +11,7 @@ import numpy as np
 import pytest
 
 import hil
-from hil.checks import progress
-from hil.checks.evidence import audience
+from hil import _progress
 
 NUMERICS = Path(__file__).parents[2] / "fixtures" / "checks" / "numerics.c"
 NEEDLE = np.float32(0.7501)
@@ -71,6 +71,18 @@ def test_integers_do_not_wrap_or_round_into_a_pass(fw):
     assert failing(fw.successor, lambda n: [int(k) + 1 for k in n], top).failures == 1
 
 
+@pytest.mark.parametrize("kind", [int, Fraction, lambda n: n + Fraction(1, 3)])
+def test_a_reference_in_python_numbers_keeps_all_64_bits(fw, kind):
+    wrong = 2**64 - 6
+    inputs = np.array([0, 2**63 + 2, wrong], np.uint64)
+    report = failing(fw.successor, lambda ns: [kind(int(n) + 1) for n in ns], inputs)
+    assert [(case.inputs, case.ulp) for case in report.worst] == [((wrong,), 1)]
+
+
+def test_a_reference_beyond_every_float(fw):
+    assert failing(fw.third, lambda xs: [10**400, 1], [3.0, 3.0]).max_ulp == np.inf
+
+
 def test_a_finite_result_for_infinity_fails_at_any_tolerance(fw):
     report = failing(fw.saturating, lambda x: x + x, hil.sampled(0, 1, count=9, special=True), ulp=1e9)
     assert (report.failures, report.max_ulp) == (2, np.inf)
@@ -119,10 +131,12 @@ def test_progress(fw, monkeypatch):
     calls = []
     hil.conformance(fw.half, halve, np.arange(250), chunk=100, progress=lambda *call: calls.append(call))
     assert calls == [(100, 250), (200, 250), (250, 250)]
-    monkeypatch.setattr(audience, "progress_stream", io.StringIO())
-    monkeypatch.setattr(progress, "LOG_INTERVAL_S", 0)
-    hil.conformance(fw.half, halve, np.arange(250), chunk=100)
-    assert audience.progress_stream.getvalue().startswith("half: 40% of 250 cases, 0:0")
+    monkeypatch.setattr(_progress, "LOG_INTERVAL_S", 0)
+    with _progress.progress_on(log := io.StringIO()):
+        hil.conformance(fw.half, halve, np.arange(250), chunk=100, progress=False)
+        hil.conformance(fw.half, halve, np.arange(250), chunk=np.int8(100))
+    lines = [line.partition(",")[0] for line in log.getvalue().splitlines()]
+    assert lines == ["half: 40% of 250", "half: 80% of 250", "half: 100% of 250"]
 
 
 def test_the_reference_may_fail_in_its_own_way(fw):
@@ -141,6 +155,8 @@ def test_the_reference_may_fail_in_its_own_way(fw):
         ("half", halve, [[1], [2]], {}, "one for each parameter"),
         ("half", lambda x: 0.5, [[1, 1]], {}, r"shape \(\)"),
         ("half", lambda x: None, [[1]], {}, "cannot be compared"),
+        ("half", lambda x: [[1], [1, 2]], [[1, 1]], {}, "same length"),
+        ("half", halve, [[1]], {"precision": "quad"}, "not a dtype"),
         ("half", None, [[1]], {}, "a kernel and a function"),
         ("nothing", halve, [[1]], {}, "returns void"),
     ],

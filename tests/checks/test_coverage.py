@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from hil.checks.lcov import Tracefile
 from tests.plugin.helpers import XDIST
 
 COVERED = Path(__file__).parents[2] / "fixtures" / "checks" / "covered.c"
@@ -127,3 +128,11 @@ def test_no_coverage_at_all_fails_the_run(project):
     result.stdout.fnmatch_lines(
         ["no coverage from virtual-nrf52840: its backend cannot trace*", "ERROR: no C lines*"]
     )
+
+
+def test_a_line_break_in_a_name_begins_no_record():
+    tracefile = Tracefile()
+    tracefile.add([(("a\nDA:9,1.c", 3), False)], [(("no lines.c", 1, "f\r\nLH:5"), True)])
+    records = tracefile.encode().decode().splitlines()
+    assert [record for record in records if record.startswith(("DA", "LH"))] == ["DA:3,0", "LH:0", "LH:0"]
+    assert list(tracefile.totals().values()) == [(0, 1)]

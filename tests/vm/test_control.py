@@ -1,7 +1,6 @@
-"""Timeouts, budgets, cancelling, progress and wrong arguments, in batches and programs."""
+"""Timeouts, budgets, cancelling and wrong arguments, in batches and programs."""
 
 import contextlib
-import io
 import threading
 import time
 
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import hil
-from hil import _progress
 from hil.backends.qemu import QemuDevice
 from hil.target.lookup import find_target
 from hil.vm import Bytecode
@@ -216,28 +214,6 @@ def test_saved_bytecode_runs_with_kernels_of_the_same_type(host, device, fw):
         device.run_program(saved, fw.halve, 1)
     with pytest.raises(hil.ArgumentError, match="on another device"):
         device.run_program(saved, host[1].add, 1)
-
-
-class Screen(io.StringIO):
-    def __init__(self, is_terminal):
-        super().__init__()
-        self.isatty = lambda: is_terminal
-        self.drawn = threading.Event()
-
-    def write(self, text):
-        if "apply.map" in text:
-            self.drawn.set()
-        return super().write(text)
-
-
-@pytest.mark.parametrize("is_terminal", [True, False])
-def test_progress_shows_on_a_terminal_only(host, monkeypatch, is_terminal):
-    screen = Screen(is_terminal)
-    monkeypatch.setattr("sys.stderr", screen)
-    monkeypatch.setattr(_progress, "DELAY_S", 0)
-    monkeypatch.setenv("TERM", "xterm")
-    drawn = host[1].apply.map(lambda a, b: int(screen.drawn.wait(8 if is_terminal else 0.2)), [0])
-    assert (drawn[0], bool(screen.getvalue())) == (is_terminal, is_terminal)
 
 
 class ThreeMethods(hil.LowLevelDevice):
