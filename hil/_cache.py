@@ -1,29 +1,56 @@
-"""Where built and parsed things are kept between runs."""
+"""Where built and parsed things are kept between runs.
+
+Files appear by rename, so readers need no lock. A file's modification time tells when it was last used, to
+within `_MARK_AFTER_S`; trimming goes by that, and spares what a running process may still be holding.
+"""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
+import hashlib
 import os
+import re
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
+LIMIT_BYTES = 1 << 30
+SCRATCH_PREFIX = "job-"
+
 _LAYOUT_VERSION = "v1"
+_TRIMMED_KINDS = ("build", "symbols")
+#: HIL_CACHE_DIR may name a folder that holds other things too, and those are never removed.
+_OUR_NAMES = re.compile(rf".*[0-9a-f]{{32}}.*|{SCRATCH_PREFIX}\w{{8}}", re.DOTALL)
+_HOUR_S = 3600
+_TRIM_EVERY_S = _HOUR_S
+_MARK_AFTER_S = 12 * _HOUR_S
+_SPARED_S = 24 * _HOUR_S
+_LOCK_TIMEOUT_S = 30
+_CHECKSUM_SIZE = 16
 
 
 def cache_dir(kind: str) -> Path:
     """A writable folder for one kind of entry. If the cache is unwritable, it lasts for this process."""
-    try:
-        folder = _root() / _LAYOUT_VERSION / kind
-        folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
+    with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home directory
+        folder = lasting_root() / kind
+        if not folder.is_dir():
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK | os.X_OK):
             return folder
-    except (OSError, RuntimeError):  # RuntimeError: there is no home directory
-        pass
     folder = _temporary_root() / kind
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def lasting_root() -> Path:
+    """Where the cache is meant to be. Raises RuntimeError for lack of a home directory."""
+    if chosen := os.environ.get("HIL_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen), _LAYOUT_VERSION).absolute()
+    caches = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
+    return Path(caches, "hil", _LAYOUT_VERSION).absolute()
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -36,12 +63,75 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _root() -> Path:
-    if chosen := os.environ.get("HIL_CACHE_DIR"):
-        return Path(chosen).absolute()
-    return Path(
-        os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache", "hil"
-    )
+def load_entry(path: Path) -> bytes | None:
+    """What `save_entry` put into this file of the cache; None if it is missing or damaged."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    data = stored[_CHECKSUM_SIZE:]
+    return data if stored[:_CHECKSUM_SIZE] == _checksum(path, data) and mark_used(path) else None
+
+
+def save_entry(path: Path, data: bytes) -> None:
+    """The name must hold a digest of 32 hex digits or more. A full disk only costs the next run a miss."""
+    trim_if_due(path.parents[1])
+    with contextlib.suppress(OSError):
+        write_atomically(path, _checksum(path, data) + data)
+
+
+def mark_used(path: Path) -> bool:
+    """Keep a file of the cache from being trimmed for `_SPARED_S - _MARK_AFTER_S`. False if it cannot be."""
+    try:
+        if time.time() - path.stat().st_mtime > _MARK_AFTER_S:
+            with _trimming_lock(path.parents[1]):
+                os.utime(path)
+    except OSError:
+        return False
+    return True
+
+
+def trim_if_due(root: Path) -> None:
+    """Remove the least recently used files beyond LIMIT_BYTES. `root` is the parent of a `cache_dir`."""
+    last_trim = root / "trimmed"
+    with contextlib.suppress(OSError):
+        if not last_trim.exists():
+            last_trim.touch()
+        elif abs(time.time() - last_trim.stat().st_mtime) > _TRIM_EVERY_S:
+            last_trim.touch()
+            with _trimming_lock(root):
+                _trim(root)
+
+
+def _trim(root: Path) -> None:
+    files = []
+    spared_since = time.time() - _SPARED_S
+    for path in (path for kind in _TRIMMED_KINDS for path in (root / kind).glob("*")):
+        if _OUR_NAMES.fullmatch(path.name):
+            with contextlib.suppress(OSError):  # a running build removes its own scratch files
+                status = path.lstat()
+                if not path.is_dir():
+                    files.append((status.st_mtime, status.st_size, path))
+                elif status.st_mtime < spared_since:  # left by a process that was killed
+                    shutil.rmtree(path)
+    excess = sum(size for _, size, _ in files) - LIMIT_BYTES
+    for used, size, path in sorted(files):
+        if excess <= 0 or used >= spared_since:
+            break
+        with contextlib.suppress(OSError):
+            path.unlink()
+            excess -= size
+
+
+def _trimming_lock(root: Path) -> contextlib.AbstractContextManager[object]:
+    """So that a file is not marked between being found old and being removed. A timeout is an OSError."""
+    from filelock import FileLock  # slow to import, and seldom needed
+
+    return FileLock(root / "trimming.lock", timeout=_LOCK_TIMEOUT_S)
+
+
+def _checksum(path: Path, data: bytes) -> bytes:
+    return hashlib.sha256(os.fsencode(path.name) + data).digest()[:_CHECKSUM_SIZE]
 
 
 @functools.cache

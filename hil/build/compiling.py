@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hil.build import dependencies
 from hil.build.store import Job, Product, produce
-from hil.build.toolchain import Compiler, Toolchain, run
+from hil.build.toolchain import BuildAborted, Compiler, Toolchain, run
+from hil.errors import BuildError
 
 RUNTIME = Path(__file__).resolve().parent.parent / "runtime"
 LANGUAGES = {
@@ -25,7 +25,7 @@ LANGUAGES = {
 _CLANG_WRAPPER = """\
 #pragma clang diagnostic ignored "-Wpragma-clang-attribute"
 #pragma clang attribute hil.push(__attribute__((annotate(""))), apply_to = any(function, variable(is_global)))
-#include "{source}"
+#include {source}
 #pragma clang attribute hil.pop
 """
 
@@ -63,20 +63,9 @@ def assemble(job: Job, driver: Compiler, flags: Sequence[str], name: str, text: 
     return output
 
 
-def flag_values(flags: Sequence[str], *options: str) -> Iterator[str]:
-    """The values of options that are written `-Ivalue` or `-I value`."""
-    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
-        for option in options:
-            if flag.startswith(option):
-                yield flag.removeprefix(option) or following
-
-
-def files_named_in(flags: Sequence[str], cwd: str | None) -> list[str]:
-    """Those that the driver reads itself, and lists in no dependency file."""
-    return [os.path.join(cwd or "", name) for name in flag_values(flags, "@", "--specs=", "-specs=") if cwd]
-
-
 def _in_parallel(work: Callable[[Unit], Product], units: Sequence[Unit]) -> list[Product]:
+    from concurrent.futures import ThreadPoolExecutor  # slow to import, and a warm run never gets here
+
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
         return list(pool.map(work, units))
@@ -85,45 +74,55 @@ def _in_parallel(work: Callable[[Unit], Product], units: Sequence[Unit]) -> list
 
 
 def _compile(job: Job, unit: Unit) -> Path:
-    output, rules = job.folder / "out.o", [job.folder / "compiler.d", job.folder / "assembler.d"]
-    source, flags = unit.source, list(unit.flags)
+    output, headers_rule, assembler_rule = (job.folder / name for name in ("out.o", "cc.d", "as.d"))
+    source, flags = unit.source, [flag for flag in unit.flags if flag != "-MMD"]  # it hides system headers
     if unit.pin_statics:
-        source = job.write(source.name, _CLANG_WRAPPER.format(source=source))
+        source = job.write(source.name, _CLANG_WRAPPER.format(source=_header_name(source)))
         flags.append(f"-fdebug-prefix-map={job.folder}={unit.source.parent}")
-    if not unit.compiler.is_clang:  # the assembler reports .incbin and .include
-        flags += ["-pipe", "-Xassembler", "--MD", "-Xassembler", str(rules[1])]
-        flags.append(f"-frandom-seed={source}")
+    if not unit.compiler.is_clang:
+        flags += ["-pipe", "-fpch-deps", f"-frandom-seed={source}"]
+        flags += ["-Xassembler", "--MD", "-Xassembler", str(assembler_rule)]
     cwd = unit.cwd or source.anchor  # it goes into the debug information, so keep it the same
-    command = [unit.compiler.path, "-x", unit.language, *flags, "-MD", "-MT", "out", "-MF", str(rules[0])]
-    run([*command, "-c", source, "-o", output], f"compiling {unit.source.name}", cwd)
+    what = f"compiling {unit.source.name}"
+    start = [unit.compiler.path, "-x", unit.language, *flags]
+    command: list[str | Path] = [*start, "-MD", "-MT", "out", "-MF", headers_rule, "-c", source, "-o", output]
+    try:
+        log = run([*command, "-v"], what, cwd).messages
+    except BuildAborted:
+        raise
+    except BuildError:
+        run(command, what, cwd)  # for the same message without the noise of -v
+        raise
 
-    folders = [os.path.join(cwd, name) for name in flag_values(flags, "-I", "-iquote", "-isystem")]
-    named = [name for rule in rules if rule.exists() for name in _prerequisites(rule)]
-    files = {str(unit.source), *(os.path.join(cwd, name) for name in named)}
-    if unit.compiler.is_clang:
-        files.update(_embedded_files(unit.source, [cwd, *folders]))
-    files = {file for file in files if os.path.isfile(file) and not file.startswith(str(job.folder))}
-    job.read([*files, *files_named_in(flags, unit.cwd), *_shadowing_folders(unit.source, files, folders)])
+    files = {str(unit.source), *dependencies.prerequisites(headers_rule, cwd)}
+    is_listed = unit.language == "assembler" or (headers_rule.exists() and " -MMD " not in log)
+    if not is_listed or not all(map(os.path.exists, files)):  # Make's syntax cannot spell every name
+        job.never_reuse()
+    # GNU as reports what it embeds, and also the names of sources, without their folders.
+    files.update(filter(os.path.isfile, dependencies.prerequisites(assembler_rule, cwd)))
+    dependencies.note_compilation(job, files, log, cwd)
+    dependencies.note_flags(job, flags, cwd)
+    # Clang's assembler reports nothing, and with LTO the assembler runs later.
+    if (unit.compiler.is_clang or "'-flto" in log) and dependencies.may_embed(files):
+        assembly = unit.source if unit.language == "assembler" else _to_assembly(job, unit, start, cwd)
+        folders = [*dependencies.search_path(log), *(flag[2:] for flag in flags if flag.startswith("-I"))]
+        dependencies.note_embedded(job, assembly, [cwd, *(os.path.join(cwd, name) for name in folders)])
     return output
 
 
-def _prerequisites(rule: Path) -> list[str]:
-    """Of a rule in Make's syntax."""
-    text = os.fsdecode(rule.read_bytes()).replace("\\\n", " ").partition(": ")[2]
-    words = re.findall(r"(?:\\[ \t]|[^ \t\r\n])+", text)
-    return [re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$") for word in words]
+def _to_assembly(job: Job, unit: Unit, start: Sequence[str], cwd: str) -> Path:
+    """With its directives as they were written, but macros expanded."""
+    assembly = job.folder / "expanded.s"
+    stage = "-E" if unit.language == "assembler-with-cpp" else "-S"
+    verbatim = ["-fno-integrated-as"] if unit.compiler.is_clang else []
+    run(
+        [*start, "-fno-lto", *verbatim, stage, unit.source, "-o", assembly],
+        f"compiling {unit.source.name}",
+        cwd,
+    )
+    return assembly
 
 
-def _embedded_files(source: Path, folders: Sequence[str]) -> Iterator[str]:
-    for name in re.findall(rb'\.(?:incbin|include)\s*\\?"([^"\\]+)', source.read_bytes()):
-        yield from (os.path.join(folder, os.fsdecode(name)) for folder in folders)
-
-
-def _shadowing_folders(source: Path, files: Iterable[str], searched: Sequence[str]) -> set[str]:
-    """Where a new header could take the place of one that was included."""
-    roots = {os.path.normpath(folder) for folder in (str(source.parent), *searched)}
-    parents = {os.path.dirname(os.path.normpath(file)) for file in files}
-    below = {
-        parent[len(root) + 1 :] for parent in parents for root in roots if parent.startswith(root + os.sep)
-    }
-    return roots | {os.path.join(root, part) for root in roots for part in below}
+def _header_name(file: Path) -> str:
+    """For an #include line, which has no escapes."""
+    return f"<{file}>" if '"' in str(file) else f'"{file}"'

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hil.build.compiling import LANGUAGES, assemble, compile_all, files_named_in, flag_values
+from hil.build import dependencies
+from hil.build.compiling import LANGUAGES, assemble, compile_all
 from hil.build.scripts import KEEP_ALL_BUT_CONSTANTS, DoesNotFit
 from hil.build.sources import ARCHIVE_SUFFIXES, Sources
 from hil.build.store import Job
-from hil.build.toolchain import Symbol, list_symbols, run
+from hil.build.toolchain import BuildAborted, Symbol, list_symbols, run
 from hil.errors import BuildError
 
 _CXX_PREFIXES = ("_Z", "__cxa_", "__gxx_")
@@ -62,8 +61,12 @@ def build(job: Job, sources: Sources, frame: Frame) -> Path:
 
     *generous, last = [_Extras(functions, members) for members in whole for functions in inline]
     for extras in generous:
-        with contextlib.suppress(BuildError):
+        try:
             return attempt(extras)
+        except BuildAborted:  # or a lesser image would be cached for good
+            raise
+        except BuildError:
+            continue
     return attempt(last)
 
 
@@ -125,9 +128,8 @@ class _Link:
         """Recompile the files that define a mock. Gives the undefined mocks, and a shared library's."""
         mocks = self._sources.mocks
         compiled = [file for file in self._objects if file.suffix in LANGUAGES]
-        if any(
-            flag.startswith("-flto") for flag in self._sources.cflags
-        ):  # it hides symbols, and joins files
+        # LTO hides symbols, and joins files.
+        if any(flag.startswith("-flto") for flag in self._sources.cflags):
             self._compile(compiled, opaque=True)
         tables = {file: list_symbols(self._driver, made) for file, made in self._objects.items()}
         definers = [file for file in compiled if any(s.defined for s in _matching(mocks, tables[file]))]
@@ -160,16 +162,12 @@ class _Link:
             *(*frame.before, "-Wl,--start-group", *objects, *extra, *sources.link_flags, *frame.after),
             *(*libraries, "-lm", "-Wl,--end-group"),
         ]
-        messages = run(command, f"linking {sources.name}", sources.cwd or str(job.folder))
-        cwd = sources.cwd or ""
-        named = re.findall(r"^(.+):$", os.fsdecode(rule.read_bytes()), re.MULTILINE)
-        files = {os.path.join(cwd, name) for name in named}
-        job.read(
-            file for file in files if os.path.isfile(file) and not file.startswith(str(job.folder.parent))
-        )
-        job.read(os.path.join(cwd, folder) for folder in flag_values(sources.link_flags, "-L"))
-        job.read([*self._prebuilt, *files_named_in(sources.link_flags, sources.cwd)])
-        return messages
+        cwd = sources.cwd or str(job.folder)
+        output = run([*command, "-Wl,--verbose"], f"linking {sources.name}", cwd)
+        dependencies.note_link(job, rule, output.data, cwd)
+        dependencies.note_flags(job, sources.link_flags, cwd)
+        job.read(self._prebuilt)
+        return output.messages
 
     def _needs_cxx(self) -> bool:
         return any(LANGUAGES.get(file.suffix) == "c++" for file in self._sources.files) or any(

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from hil._cache import write_atomically
 from hil.build.compiling import RUNTIME
+from hil.build.inputs import digest_of
 from hil.build.runtime import FIT_ADVICE, link_runtime, runtime_sources
 from hil.build.scripts import check_fit
-from hil.build.store import digest_of
 from hil.build.toolchain import find_toolchain
 from hil.errors import BuildError
 from hil.target.model import Region, Target

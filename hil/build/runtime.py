@@ -78,5 +78,13 @@ def _link_bare(target: Target, sources: list[Path], code: Region, data: Region) 
         scripts.check_fit("the runtime", ends, code, data if target.is_cortex_m else None, FIT_ADVICE)
         return output
 
-    recipe = ("runtime", driver, [source.name for source in sources], flags, code, data)
+    recipe = (
+        "runtime",
+        driver,
+        toolchain.environment,
+        [source.name for source in sources],
+        flags,
+        code,
+        data,
+    )
     return produce_linked("runtime.elf", recipe, make)

@@ -137,7 +137,6 @@ class Sources:
 def describe(
     target: Target, files: Sequence[Path], options: Options, float_abi: str | None = None
 ) -> Sources:
-    """Starts no process."""
     settings = target.build
     defines = {**settings.defines, **(options.defines or {})}
     preprocessor = [_define(name, value) for name, value in defines.items()]

@@ -1,14 +1,11 @@
 """The build cache.
 
 A *recipe* says how something is made: the command, but not what the files hold. Its entry lists the last few
-*products* of that recipe, each with the digest of every input that the tools read. A product is reused when
-all of those still match.
+*products* of that recipe, each with the state of every input. A product is reused when all of those match.
 
 - A product's file is named after its content, so another result always has another path.
-- Files appear by rename, so concurrent runs need no lock; at worst they make the same thing twice.
-- Nothing is trusted: an entry that does not parse, or a product with the wrong digest, is a miss.
-- A file's *stamp* (inode, size, times) stands in for its digest only if the file was already older than a
-  tick of the file system's clock when it was hashed. An edit within the same tick keeps the stamp.
+- Concurrent runs need no lock; at worst they make the same thing twice.
+- Nothing is trusted: an entry with the wrong checksum, or a product with the wrong digest, is a miss.
 """
 
 from __future__ import annotations
@@ -16,32 +13,31 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from hil._cache import cache_dir, write_atomically
-from hil.errors import BuildError
+from hil._cache import SCRATCH_PREFIX, cache_dir, load_entry, mark_used, save_entry, trim_if_due
+from hil.build.inputs import UNKNOWN, State, changed_since, digest_of, hash_file, if_unchanged, state_of
+from hil.build.toolchain import BuildAborted
 
-_FORMAT = 1
+_FORMAT = 2
 _PRODUCTS_KEPT = 4
-_SECOND_NS = 10**9
-_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".def", ".a", ".so")
-_ABSENT = "absent"
-_UNKNOWN = "unknown"  # matches nothing
-
-#: A stamp ("" if it proves nothing) and a digest.
-State = tuple[str, str]
-
-_states: dict[str, State] = {}
+_LONGEST_STEM = 40
 
 
-@dataclass(frozen=True)
-class Product:
+class Product(NamedTuple):
     path: Path
+    inputs: Mapping[str, State]
+
+
+class _Record(NamedTuple):
+    """A product, as its entry lists it."""
+
+    file: str
+    digest: str
     inputs: Mapping[str, State]
 
 
@@ -53,15 +49,21 @@ class Job:
         self.inputs: dict[str, State] = {}
         self._started_ns = time.time_ns()
 
-    def read(self, paths: Iterable[str | Path]) -> None:
-        """Note files that a tool has read, or folders in which a new header or library would matter."""
-        for path in map(str, paths):
-            state = _state_of(path)
-            self._note(path, ("", _UNKNOWN) if self._edited_meanwhile(path) else state)
+    def read(self, names: Iterable[str | Path]) -> None:
+        """Note inputs that a tool has read, or looked for. The cache's own files are none."""
+        own = f"{self.folder.parent}{os.sep}"
+        for name in map(str, names):
+            if not name.startswith(own):
+                state = state_of(name)
+                self._note(name, UNKNOWN if changed_since(name, self._started_ns) else state)
+
+    def never_reuse(self) -> None:
+        """For when there is no telling what a tool has read."""
+        self._note("", UNKNOWN)
 
     def use(self, product: Product) -> Path:
-        for path, state in product.inputs.items():
-            self._note(path, state)
+        for name, state in product.inputs.items():
+            self._note(name, state)
         return product.path
 
     def write(self, name: str, text: str) -> Path:
@@ -69,16 +71,9 @@ class Job:
         path.write_bytes(os.fsencode(text))
         return path
 
-    def _note(self, path: str, state: State) -> None:
-        if self.inputs.setdefault(path, state)[1] != state[1]:
-            self.inputs[path] = ("", _UNKNOWN)
-
-    def _edited_meanwhile(self, path: str) -> bool:
-        try:
-            status = os.stat(path)
-        except OSError:
-            return False
-        return stat.S_ISREG(status.st_mode) and self._started_ns < status.st_ctime_ns <= time.time_ns()
+    def _note(self, name: str, state: State) -> None:
+        if self.inputs.setdefault(name, state)[1] != state[1]:
+            self.inputs[name] = UNKNOWN
 
 
 def produce(name: str, recipe: object, make: Callable[[Job], Path]) -> Product:
@@ -86,72 +81,48 @@ def produce(name: str, recipe: object, make: Callable[[Job], Path]) -> Product:
 
     `name` shows in the product's file name, and so in the linker's messages.
     """
+    key = hashlib.sha256(ascii((_FORMAT, recipe)).encode()).hexdigest()[:32]
     try:
         folder = cache_dir("build")
-        key = hashlib.sha256(ascii((_FORMAT, recipe)).encode()).hexdigest()[:32]
-        entry = folder / f"{key}.json"
-        known = _read_entry(entry)
-        for file, digest, inputs in known:
-            if _unchanged(inputs) and _state_of(os.path.join(folder, file))[1] == digest:
-                return Product(folder / file, inputs)
-        with tempfile.TemporaryDirectory(prefix="job-", dir=folder, ignore_cleanup_errors=True) as scratch:
-            job = Job(Path(scratch))
-            made = make(job)
-            digest = _hash_file(made)
-            path = folder / f"{Path(name).stem[:40]}-{digest}{Path(name).suffix}"
-            if _state_of(str(path))[1] != digest:
-                os.replace(made, path)
-        products = [(path.name, digest, job.inputs), *known][:_PRODUCTS_KEPT]
-        write_atomically(entry, json.dumps(products).encode())
+        entry = folder / f"{key}.entry"
+        records = [_Record(*record) for record in json.loads(load_entry(entry) or b"[]")]
+        if product := _reuse(entry, records):
+            return product
+        trim_if_due(folder.parent)  # first, since the disk may be full
+        record = _make(folder, Path(name), make)
     except OSError as error:
-        raise BuildError(
+        raise BuildAborted(
             f"cannot build {name}: {error}. If the build cache is at fault, make room for it, "
             "or set HIL_CACHE_DIR to another folder"
         ) from error
-    return Product(path, job.inputs)
+    save_entry(entry, json.dumps([record, *records][:_PRODUCTS_KEPT]).encode())
+    return Product(folder / record.file, record.inputs)
 
 
-def digest_of(path: Path) -> str:
-    return _state_of(str(path))[1]
+def _reuse(entry: Path, records: list[_Record]) -> Product | None:
+    for index, (file, digest, before) in enumerate(records):
+        path, now = entry.with_name(file), if_unchanged(before)
+        if now is not None and _is_intact(path, digest):
+            # After a checkout the stamps are new. Saving them spares later runs the hashing.
+            if any(stamp and stamp != before[name][0] for name, (stamp, _) in now.items()):
+                records[index] = _Record(file, digest, now)
+                save_entry(entry, json.dumps(records).encode())
+            return Product(path, now)
+    return None
 
 
-def _read_entry(entry: Path) -> list[tuple[str, str, dict[str, State]]]:
-    try:
-        return [
-            (str(file), str(digest), {path: (stamp, hashed) for path, (stamp, hashed) in inputs.items()})
-            for file, digest, inputs in json.loads(entry.read_bytes())
-        ]
-    except (OSError, ValueError, TypeError, AttributeError):
-        return []
+def _make(folder: Path, name: Path, make: Callable[[Job], Path]) -> _Record:
+    with tempfile.TemporaryDirectory(
+        prefix=SCRATCH_PREFIX, dir=folder, ignore_cleanup_errors=True
+    ) as scratch:
+        job = Job(Path(scratch))
+        made = make(job)
+        digest = hash_file(made)
+        path = folder / f"{name.stem[:_LONGEST_STEM]}-{digest}{name.suffix}"
+        if not _is_intact(path, digest):
+            os.replace(made, path)
+    return _Record(path.name, digest, job.inputs)
 
 
-def _unchanged(inputs: Mapping[str, State]) -> bool:
-    return all(_state_of(path, state)[1] == state[1] for path, state in inputs.items())
-
-
-def _state_of(path: str, recorded: State = ("", "")) -> State:
-    try:
-        status = os.stat(path)
-        stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        if recorded[0] == stamp:
-            return recorded
-        if (remembered := _states.get(path)) and remembered[0] == stamp:
-            return remembered
-        changed_ns = max(status.st_mtime_ns, status.st_ctime_ns)
-        tick_ns = _SECOND_NS // 20 if changed_ns % (_SECOND_NS // 100) else 3 * _SECOND_NS
-        settled = time.time_ns() - changed_ns > tick_ns
-        digest = _hash_folder(path) if stat.S_ISDIR(status.st_mode) else _hash_file(path)
-    except (OSError, ValueError):
-        return "", _ABSENT
-    state = _states[path] = (stamp if settled else "", digest)
-    return state
-
-
-def _hash_file(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-
-def _hash_folder(path: str) -> str:
-    names = sorted(name for name in os.listdir(path) if name.endswith(_HEADER_SUFFIXES))
-    return hashlib.sha256(ascii(names).encode()).hexdigest()[:32] if names else _ABSENT
+def _is_intact(path: Path, digest: str) -> bool:
+    return mark_used(path) and digest_of(path) == digest

@@ -6,6 +6,7 @@ chosen, compiles the user's sources against that library's headers.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -14,6 +15,7 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hil.errors import BuildError
 from hil.target.model import Target
@@ -22,14 +24,32 @@ _TIMEOUT_S = 600
 _MESSAGE_LIMIT = 20_000
 _ARM_GCC = "arm-none-eabi-gcc"
 _ARM_PACKAGES = "gcc-arm-none-eabi libnewlib-arm-none-eabi libstdc++-arm-none-eabi-newlib"
-_SEARCH_VARIABLES = (
+_TOOL_VARIABLES = (
     "CPATH",
     "C_INCLUDE_PATH",
     "CPLUS_INCLUDE_PATH",
     "LIBRARY_PATH",
     "COMPILER_PATH",
     "GCC_EXEC_PREFIX",
+    "LD_RUN_PATH",
+    "SOURCE_DATE_EPOCH",
+    "CCC_OVERRIDE_OPTIONS",
 )
+_LAUNCHERS = ("ccache", "sccache", "distcc", "icecc", "mise")  # programs that pose as compilers
+_CANNOT_WRITE = re.compile(
+    r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded"
+    r"|Cannot create temporary file|Read-only file system"
+)
+_DIED = re.compile(r"signal terminated program|terminated with signal|out of memory|memory exhausted")
+
+
+class BuildAborted(BuildError):
+    """A tool did not get to judge its input, so another try may succeed."""
+
+
+class Output(NamedTuple):
+    data: str  # standard output
+    messages: str  # standard error
 
 
 @dataclass(frozen=True)
@@ -42,17 +62,17 @@ class Compiler:
 
     def tool(self, name: str) -> str:
         """The `nm` or `objcopy` that goes with it."""
-        return _ask(self, f"-print-prog-name={name}").strip()
+        return _ask(self, f"-print-prog-name={name}").data.strip()
 
     @property
     def major_version(self) -> int:
-        return int(_ask(self, "-dumpversion").split(".")[0])
+        return int(_ask(self, "-dumpversion").data.split(".")[0])
 
     def library_headers(self, language: str, flags: Sequence[str]) -> list[str]:
         """Where GCC finds the C and C++ libraries' headers, without those of its own intrinsics."""
-        listing = _ask(self, *flags, "-x", language, "-fsyntax-only", "-v", "-")
+        listing = _ask(self, *flags, "-x", language, "-fsyntax-only", "-v", "-").messages
         folders = listing.partition("<...> search starts here:\n")[2].partition("End of search list")[0]
-        own = os.path.realpath(_ask(self, "-print-file-name=include").strip())
+        own = os.path.realpath(_ask(self, "-print-file-name=include").data.strip())
         found = (os.path.realpath(line.strip()) for line in folders.splitlines())
         return [folder for folder in found if folder not in (own, own + "-fixed")]
 
@@ -79,11 +99,11 @@ class Symbol:
 
 
 def find_toolchain(target: Target) -> Toolchain:
-    """Starts no process."""
+    """Starts no process, except once for a compiler that is a wrapper."""
     usual = _ARM_GCC if target.is_cortex_m else "gcc" if _which("gcc") else "cc"
     compiler = _find(target.build.compiler or usual, target)
     driver = _find(usual, target) if compiler.is_clang and target.is_cortex_m else compiler
-    return Toolchain(compiler, driver, tuple(map(os.environ.get, _SEARCH_VARIABLES)))
+    return Toolchain(compiler, driver, tuple(map(os.environ.get, _TOOL_VARIABLES)))
 
 
 def cpu_flags(target: Target, float_abi: str | None = None) -> list[str]:
@@ -96,39 +116,47 @@ def cpu_flags(target: Target, float_abi: str | None = None) -> list[str]:
     return flags
 
 
-def run(command: Sequence[str | Path], what: str, cwd: str | None = None) -> str:
-    """What the tool printed. If it fails, that is the text of a BuildError, under `what`."""
+def run(command: Sequence[str | Path], what: str, cwd: str | None = None) -> Output:
+    """If the tool fails, its messages are the text of a BuildError, under `what`."""
     try:
         done = subprocess.run(
             command,
             cwd=cwd,
             env={**os.environ, "LC_ALL": "C"},  # some messages are parsed
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            capture_output=True,
             timeout=_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        raise BuildError(f"{what} took over {_TIMEOUT_S} s; build it yourself and load the result") from None
+        raise BuildAborted(f"{what} took over {_TIMEOUT_S} s; build it yourself and load the result") from None
     except (OSError, ValueError) as error:
-        raise BuildError(f"{what} failed: cannot run {command[0]}: {error}") from error
-    if done.returncode == 0:
-        return os.fsdecode(done.stdout)
-    output = done.stdout.decode(errors="replace").rstrip()
-    if len(output) > _MESSAGE_LIMIT:
-        output = f"{output[:_MESSAGE_LIMIT]}\n... and {len(output) - _MESSAGE_LIMIT} more characters"
-    raise BuildError(f"{what} failed:\n{output or f'exit status {done.returncode}'}")
+        raise BuildAborted(f"{what} failed: cannot run {command[0]}: {error}") from error
+    if done.returncode:
+        raise _failure(what, done.returncode, (done.stderr or done.stdout).decode(errors="replace").rstrip())
+    return Output(*(os.fsdecode(stream).replace("\r\n", "\n") for stream in (done.stdout, done.stderr)))
+
+
+def _failure(what: str, status: int, messages: str) -> BuildError:
+    if problem := _CANNOT_WRITE.search(messages):
+        return BuildAborted(
+            f"{what} failed: {problem[0]}. Make room in the build cache and the temporary folder, "
+            "or set HIL_CACHE_DIR and TMPDIR to other folders"
+        )
+    kind = BuildAborted if status < 0 or _DIED.search(messages) else BuildError
+    if len(messages) > _MESSAGE_LIMIT:
+        messages = f"{messages[:_MESSAGE_LIMIT]}\n... and {len(messages) - _MESSAGE_LIMIT} more characters"
+    return kind(f"{what} failed:\n{messages or f'exit status {status}'}")
 
 
 def list_symbols(driver: Compiler, file: Path) -> list[Symbol]:
     """Of an object, an archive or a linked file."""
-    listing = run([driver.tool("nm"), "--portability", file], f"reading the symbols of {file.name}")
+    listing = run([driver.tool("nm"), "--portability", file], f"reading the symbols of {file.name}").data
     lines = re.findall(r"^([^\s@]+)(\S*) (\S) (?:([0-9a-f]+) ?[0-9a-f]*)? *$", listing, re.MULTILINE)
     return [Symbol(name, letter, int(value or "0", 16), bool(at)) for name, at, letter, value in lines]
 
 
 @functools.cache
-def _ask(compiler: Compiler, *arguments: str) -> str:
+def _ask(compiler: Compiler, *arguments: str) -> Output:
     return run([compiler.path, *arguments], f"asking {compiler.path} about itself")
 
 
@@ -142,12 +170,32 @@ def _find(command: str, target: Target) -> Compiler:
             f"sudo apt-get install {packages}), or give its path as `build.compiler` in the target file"
         )
     status = os.stat(path)
-    return Compiler(path, _is_clang(path, status.st_ino), (status.st_size, status.st_mtime_ns))
+    stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
+    compiler, is_wrapper = _examine(path, stamp)
+    if not is_wrapper:
+        return compiler
+    return _behind_wrapper(compiler, tuple(map(os.environ.get, ("PATH", *_TOOL_VARIABLES))))
 
 
 @functools.cache
-def _is_clang(path: str, _inode: int) -> bool:
-    return any("clang" in os.path.basename(name) for name in (path, os.path.realpath(path)))
+def _examine(path: str, stamp: tuple[int, int, int]) -> tuple[Compiler, bool]:
+    """Also tells whether it only starts another compiler."""
+    real = os.path.realpath(path)
+    is_clang = any("clang" in os.path.basename(name) for name in (path, real))
+    is_wrapper = Path(real).stem in _LAUNCHERS
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        is_wrapper |= file.read(2) == b"#!"
+    return Compiler(path, is_clang, (real, *stamp[1:])), is_wrapper
+
+
+@functools.cache
+def _behind_wrapper(wrapper: Compiler, _environment: object) -> Compiler:
+    """The wrapper stays the same when the compiler changes, so ask what it would run."""
+    try:
+        plan = run([wrapper.path, "-###", "-E", "-x", "c", os.devnull], "asking the compiler").messages
+    except BuildError:
+        return wrapper
+    return Compiler(wrapper.path, wrapper.is_clang or "clang version" in plan, (*wrapper.identity, plan))
 
 
 def _which(command: str) -> str | None:

@@ -127,7 +127,7 @@ def test_a_replaced_compiler_builds_again(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "junk"), [("*.json", b'[[1, 2, {"a": 3}]]'), ("*.json", b"\xff"), ("*.[eo]*", b"x")]
+    ("pattern", "junk"), [("*.entry", b'[[1, 2, {"a": 3}]]'), ("*.entry", b"\xff"), ("*.[eo]*", b"x")]
 )
 def test_a_damaged_cache_heals(project, cache, pattern, junk):
     first = project()
@@ -165,3 +165,14 @@ def test_concurrent_cold_builds_agree(project, cache):
     runs = [subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE) for _ in range(4)]
     outcomes = {(run.communicate(timeout=120)[0], run.returncode) for run in runs}
     assert [status for _, status in outcomes] == [0]
+
+
+def test_a_killed_compiler_does_not_leave_a_lesser_image(tmp_path):
+    files = write(tmp_path, "static inline int unused(void) { return 1; }")
+    once = f'case "$*" in *-fkeep-inline-functions*) mkdir "{tmp_path}/killed" && kill -9 $$;; esac'
+    (compiler,) = write(tmp_path, {"my-gcc": f'#!/bin/sh\n{once}\nexec gcc "$@"\n'})
+    compiler.chmod(0o755)
+    target = target_named("host", compiler=str(compiler))
+    with pytest.raises(BuildError, match="exit status -9"):
+        build(target, files)
+    assert build(target, files).symbol("unused")

@@ -1,0 +1,144 @@
+"""What the compiler and the linker have read, and where else they looked, from their own reports.
+
+Where they looked matters as much: a file that appears there changes the build, though nothing was edited.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from hil.build.inputs import files_in, program
+from hil.build.store import Job
+
+#: The driver reads these files itself, and lists them nowhere.
+_FILE_OPTION = re.compile(
+    r"--?specs=(.+)|--config=(.+)|-f(?:plugin|pass-plugin|auto-profile|profile-(?:\w+-)?use|[\w-]*list)=(.+)"
+)
+_RESPONSE_FILE = re.compile(r"(?:^|,)@([^,]+)")
+_NAMED_HEADER = re.compile(rb'include(?:_next)?[ \t(]*["<]([^">\n\0]+)[">]')
+#: One with quotes, or with a macro for a name: the search starts beside the file that has it.
+_LOCAL_INCLUDE = re.compile(rb'include(?:[ \t(]*"|[ \t(]+\w+[ \t]*(?:[()/\r]|$))', re.MULTILINE)
+_EMBEDDING = re.compile(rb'\.(?:incbin|include)\b\s*(?:"([^"\\\n\0]+)")?')
+_THIN_MAGIC = b"!<thin>\n"
+
+
+def note_compilation(job: Job, files: set[str], log: str, cwd: str) -> None:
+    """`files` were read; `log` is what the driver printed with -v."""
+    specs = re.findall(r"^Reading specs from (.+)$", log, re.MULTILINE)
+    searched = [os.path.join(cwd, folder) for folder in search_path(log)]
+    job.read(os.path.join(cwd, name) for name in specs)
+    job.read([*files, *_hiding_places(files, searched, cwd), *_programs(log, cwd)])
+
+
+def note_link(job: Job, rule: Path, log: str, cwd: str) -> None:
+    """`rule` is ld's dependency file, and `log` what it printed with --verbose."""
+    names = re.findall(r"^(.+):$", os.fsdecode(rule.read_bytes()), re.MULTILINE)
+    names += re.findall(r"^attempt to open (.+) (?:failed|succeeded)$", log, re.MULTILINE)
+    names += re.findall(r"^(?:opened|cannot find) script file (.+)$", log, re.MULTILINE)
+    files = {os.path.join(cwd, name) for name in names}
+    job.read([*files, *(member for file in files for member in _thin_members(file))])
+
+
+def note_flags(job: Job, flags: Iterable[str], cwd: str) -> None:
+    """Files that the flags name, and those that response files name in turn."""
+    pending, seen = list(flags), set()
+    while pending:
+        flag = pending.pop()
+        if option := _FILE_OPTION.fullmatch(flag):
+            job.read([os.path.join(cwd, "".join(option.groups("")))])
+        for name in [flag[1:]] if flag.startswith("@") else _RESPONSE_FILE.findall(flag):
+            if (file := os.path.join(cwd, name)) not in seen:
+                seen.add(file)
+                job.read([file])
+                pending += _response_words(file)
+
+
+def search_path(log: str) -> list[str]:
+    """The include folders in the output of -v, with those that do not exist yet."""
+    listing = log.partition('#include "..." search starts here:\n')[2].partition("End of search list")[0]
+    missing = re.findall(r'^ignoring nonexistent directory "(.+)"$', log, re.MULTILINE)
+    return [*re.findall(r"^ (.+)$", listing, re.MULTILINE), *missing]
+
+
+def prerequisites(rule: Path, cwd: str) -> set[str]:
+    """Of the first rule in a file in Make's syntax; none if there is no such file."""
+    text = os.fsdecode(_content(str(rule))).replace("\r\n", "\n").replace("\\\n", " ")
+    words = re.findall(r"(?:\\[ \t]|[^ \t])+", text.partition(": ")[2].partition("\n")[0])
+    return {os.path.join(cwd, re.sub(r"\\([ \t#])", r"\1", word).replace("$$", "$")) for word in words}
+
+
+def may_embed(files: Iterable[str]) -> bool:
+    """Whether the assembler may be told to read a file."""
+    return any(re.search(rb'\.incbin\b|\.include\s*\\?"', _content(file)) for file in files)
+
+
+def note_embedded(job: Job, assembly: Path, folders: Sequence[str]) -> None:
+    """The files that `.incbin` and `.include` name, in each of the folders where they may be."""
+    pending = [str(assembly)]
+    seen: set[str] = set()
+    while pending:
+        for directive in _EMBEDDING.finditer(_content(pending.pop())):
+            if not directive[1]:  # an assembler macro makes the name
+                job.never_reuse()
+                return
+            files = {os.path.join(folder, os.fsdecode(directive[1])) for folder in folders} - seen
+            seen |= files
+            if directive[0].startswith(b".include"):
+                pending += files
+    job.read(seen)
+
+
+def _hiding_places(files: set[str], searched: Sequence[str], cwd: str) -> set[str]:
+    """Where a new header could take the place of one that was included, or answer a `__has_include`."""
+    roots = {*searched, cwd}  # -include starts at the working directory
+    names: set[str] = set()
+    for file in files:
+        text = _content(file)
+        names.update(map(os.fsdecode, _NAMED_HEADER.findall(text)))
+        if _LOCAL_INCLUDE.search(text):
+            roots.add(os.path.dirname(file))
+    # Names that a macro or a flag gave show only in the paths that they led to.
+    prefixes = [os.path.join(root, "") for root in searched]
+    names.update(
+        file.removeprefix(prefix) for file in files for prefix in prefixes if file.startswith(prefix)
+    )
+    kinds = {(os.path.dirname(name), os.path.splitext(name)[1]) for name in names}
+    return {_watch(root, below, suffix) for root in roots for below, suffix in kinds}
+
+
+def _watch(root: str, below: str, suffix: str) -> str:
+    return files_in(os.path.join(root, below).rstrip(os.sep) or os.sep, suffix)
+
+
+def _programs(log: str, cwd: str) -> Iterator[str]:
+    """The compiler proper and the assembler, which can be replaced without the driver."""
+    for quoted, bare in re.findall(r'^ (?:"([^"]+)"|(\S+)) -', log, re.MULTILINE):
+        name = quoted or bare
+        if path := shutil.which(os.path.join(cwd, name) if os.path.dirname(name) else name):
+            yield program(path)
+
+
+def _thin_members(file: str) -> list[str]:
+    """A thin archive holds only the paths of its members, and ld does not list those."""
+    if _content(file, len(_THIN_MAGIC)) != _THIN_MAGIC:
+        return []
+    names = re.findall(rb"([^\n]+)/\n", _content(file))
+    return [os.path.join(os.path.dirname(file), os.fsdecode(name)) for name in names]
+
+
+def _response_words(file: str) -> list[str]:
+    words = re.findall(r"""(?:\\.|"[^"]*"|'[^']*'|\S)+""", os.fsdecode(_content(file)))
+    return [re.sub(r"""\\(.)|["']""", r"\1", word) for word in words]
+
+
+def _content(file: str, size: int = -1) -> bytes:
+    """Nothing, if it is no regular file that can be read."""
+    if os.path.isfile(file):
+        with contextlib.suppress(OSError), open(file, "rb") as stream:
+            return stream.read(size)
+    return b""
