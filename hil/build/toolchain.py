@@ -38,7 +38,7 @@ _TOOL_VARIABLES = (
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc", "mise")  # programs that pose as compilers
 _CANNOT_WRITE = re.compile(
     r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded"
-    r"|Cannot create temporary file|Read-only file system"
+    r"|(Cannot create|unable to make) temporary file|Read-only file system"
 )
 _DIED = re.compile(r"signal terminated program|terminated with signal|out of memory|memory exhausted")
 
@@ -128,7 +128,9 @@ def run(command: Sequence[str | Path], what: str, cwd: str | None = None) -> Out
             timeout=_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        raise BuildAborted(f"{what} took over {_TIMEOUT_S} s; build it yourself and load the result") from None
+        raise BuildAborted(
+            f"{what} took over {_TIMEOUT_S} s; build it yourself and load the result"
+        ) from None
     except (OSError, ValueError) as error:
         raise BuildAborted(f"{what} failed: cannot run {command[0]}: {error}") from error
     if done.returncode:
