@@ -46,7 +46,7 @@ class Block(Lease):
 
     @property
     def span(self) -> tuple[int, int]:
-        return self.address - self.width, wire.round_up(max(self.size, 1)) + 2 * self.width
+        return self.address - self.width, wire.aligned(max(self.size, 1)) + 2 * self.width
 
 
 class Arena:
@@ -60,7 +60,7 @@ class Arena:
         calls: Callable[[], Sequence[Lease]],
     ) -> None:
         self.heap = Heap(
-            (wire.round_up(region.origin), region.end & -wire.ALIGN) for region in workspace.free_ram
+            (wire.aligned(region.origin), region.end & -wire.ALIGN) for region in workspace.free_ram
         )
         self.blocks: dict[int, Block] = {}
         self.guarded: list[Block] = []
@@ -236,7 +236,7 @@ class Arena:
             if region.contains(self._workspace.stack.origin):
                 return self.heap
             free = self._find_free(region)
-            self._heaps[name] = Heap([(wire.round_up(free.origin), free.end & -wire.ALIGN)])
+            self._heaps[name] = Heap([(wire.aligned(free.origin), free.end & -wire.ALIGN)])
         return self._heaps[name]
 
 

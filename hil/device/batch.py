@@ -21,9 +21,9 @@ from hil._progress import progress
 from hil.abi.values import convert_array, dtype_of
 from hil.device import wire
 from hil.device.arguments import show
+from hil.device.callee import Callee
 from hil.device.cases import RESULT, Cases
 from hil.device.context import DEFAULT_WORKSPACE_BYTES, lending
-from hil.device.kernel import Kernel
 from hil.device.reference import Reference
 from hil.device.request import Request
 from hil.device.staging import Array
@@ -42,8 +42,7 @@ _LONGEST_RUN_S = 1.0
 _GROWTH = 16
 
 
-def map_kernel(kernel: Kernel, args: Sequence[object], kwargs: Mapping[str, object]) -> Array | None:
-    callee = kernel._callee
+def map_kernel(callee: Callee, args: Sequence[object], kwargs: Mapping[str, object]) -> Array | None:
     args = callee.bind(args, kwargs)
     given = map(_column, (slot.type for slot in callee.plan.slots), args, callee.labels)
     columns = {position: column for position, column in enumerate(given) if column is not None}
@@ -51,9 +50,9 @@ def map_kernel(kernel: Kernel, args: Sequence[object], kwargs: Mapping[str, obje
         shape = np.broadcast_shapes(*(column.shape for column in columns.values()))
     except ValueError:
         shapes = ", ".join(f"{callee.parameters[at]} has {column.shape}" for at, column in columns.items())
-        raise ArgumentError(f"{kernel.name}.map(): the shapes do not broadcast together: {shapes}") from None
-    kernel._scope.check()
-    return _Map(kernel, args, columns, shape).run()
+        raise ArgumentError(f"{callee.name}.map(): the shapes do not broadcast together: {shapes}") from None
+    callee.scope.check()
+    return _Map(callee, args, columns, shape).run()
 
 
 def _column(ctype: CType, value: object, what: str) -> Array | None:
@@ -83,15 +82,15 @@ def _has_floats(value: object) -> bool:
 
 class _Map:
     def __init__(
-        self, kernel: Kernel, args: Sequence[object], columns: Mapping[int, Array], shape: tuple[int, ...]
+        self, callee: Callee, args: Sequence[object], columns: Mapping[int, Array], shape: tuple[int, ...]
     ) -> None:
-        self._kernel, self._session, self._args, self._shape = kernel, kernel._session, args, shape
+        self._callee, self._session, self._args, self._shape = callee, callee.session, args, shape
         self._columns = {position: np.broadcast_to(column, shape) for position, column in columns.items()}
         self._total = math.prod(shape)
-        returned = kernel._callee.plan.type.result
+        returned = callee.plan.type.result
         self._results = None if isinstance(returned, VoidType) else np.zeros(shape, dtype_of(returned))
         self._request = Request(self._session, self._describe)
-        self._cases = Cases(kernel, self._request, args, columns)
+        self._cases = Cases(callee, self._request, args, columns)
         self._addresses: dict[int, int] = {}
         self._first = 0  # the case at the start of the chunk
         self._running = range(0)  # within the chunk
@@ -104,7 +103,7 @@ class _Map:
         with (
             self._request as request,
             lending(self._session, [self._cases.context]),
-            progress(f"{self._kernel.name}.map", self._total) as advance,
+            progress(f"{self._callee.name}.map", self._total) as advance,
         ):
             capacity, setup = self._place()
             for first in range(0, self._total, capacity):
@@ -121,7 +120,7 @@ class _Map:
         request, cases = self._request, self._cases
         widths = {position: column.itemsize for position, column in self._columns.items()}
         widths[RESULT] = 0 if self._results is None else self._results.itemsize
-        offset = wire.round_up(_RANGE.size + cases.size)
+        offset = wire.aligned(_RANGE.size + cases.size)
         # A quarter stays free for what mocks and callbacks do.
         room = max(0, request.room() - offset - wire.ALIGN * len(widths)) * 3 // 4
         workspace_bytes = min(DEFAULT_WORKSPACE_BYTES, room // 2) & -16 if cases.context else 0
@@ -130,7 +129,7 @@ class _Map:
         offsets = {}
         for position, width in widths.items():
             offsets[position] = offset
-            offset += wire.round_up(capacity * width)
+            offset += wire.aligned(capacity * width)
         request.place(offset + workspace_bytes)
         request.send_arguments()
         body = request.body_address
@@ -151,9 +150,8 @@ class _Map:
                 self._session.read_into(address, part)
 
     def _transfers(self, address: int, data: memoryview) -> Iterator[tuple[int, memoryview]]:
-        core = self._session.core
         for start in range(0, len(data), _TRANSFER_BYTES):
-            if core.debug is not None and core.flow.cancelled:
+            if self._session.core.is_cancelled:
                 raise Cancelled(f"{self._describe()} was cancelled")
             yield address + start, data[start : start + _TRANSFER_BYTES]
 
@@ -191,14 +189,11 @@ class _Map:
                 else:
                     flow.interlude(lambda: flow.debug.write(count, bytes(4)))
 
-        flow.pollers.append(ask_to_return)
-        try:
+        with flow.polling(ask_to_return):
             yield
-        finally:
-            flow.pollers.remove(ask_to_return)
 
     def _describe(self) -> str:
-        name, running = f"{self._kernel.name}.map", self._running
+        name, running = f"{self._callee.name}.map", self._running
         if not running:
             return f"{name}, at case {self._first} of {self._total},"
         index = running.start if len(running) == 1 else -1
@@ -212,4 +207,4 @@ class _Map:
         where = tuple(map(int, np.unravel_index(self._first + index, self._shape))) if self._shape else ()
         args = [self._columns[at][where] if at in self._columns else arg for at, arg in enumerate(self._args)]
         place = f" at index {show(where[0] if len(where) == 1 else where)}" if where else ""
-        return f"{self._kernel._callee.describe(args)}, the case{place} of {name},"
+        return f"{self._callee.describe(args)}, the case{place} of {name},"

@@ -14,10 +14,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hil.abi.plan import Slot
-from hil.device.context import context_of
-from hil.device.kernel import Kernel
+from hil.device.callee import Callee
 from hil.device.request import Request
-from hil.device.wire import round_up
+from hil.device.wire import aligned
 from hil.symbols.types import IntType
 from hil.vm.frames import CallArea, Span
 
@@ -48,12 +47,12 @@ class _Move(NamedTuple):
 
 class Cases:
     def __init__(
-        self, kernel: Kernel, request: Request, args: Sequence[object], columns: Collection[int] | None
+        self, callee: Callee, request: Request, args: Sequence[object], columns: Collection[int] | None
     ) -> None:
         """`columns` has the positions of the arguments that vary. With None, results are dropped too."""
-        self._callee = callee = kernel._callee
+        self._callee = callee
         self._area = area = CallArea(callee.plan)
-        self.context = context_of(kernel)
+        self.context = callee.context
         self._fixed: dict[int, bytearray] = {}
         self._inputs: list[_Move] = []
         for position, slot in enumerate(callee.plan.slots):
@@ -68,19 +67,19 @@ class Cases:
         self._outputs = [] if columns is None else list(_moves(RESULT, size, size, area.result))
         moves = len(self._inputs) + len(self._outputs)
         self._area_offset = len(callee.encoded) + _BATCH.size + _MOVE.size * moves
-        copies = sum(round_up(slot.type.size) for slot in callee.plan.slots if slot.indirect)
+        copies = sum(aligned(slot.type.size) for slot in callee.plan.slots if slot.indirect)
         #: An upper bound, whatever the alignment.
-        self.size = round_up(self._area_offset) + 16 + area.size + copies
+        self.size = aligned(self._area_offset) + 16 + area.size + copies
 
     def encode(self, address: int, columns: Mapping[int, int], workspace: int, workspace_bytes: int) -> bytes:
         """`columns` has the address of each, by position. The request must have been placed."""
-        at = round_up(address + self._area_offset)
+        at = aligned(address + self._area_offset)
         area, sources = self._area.blank(at), dict(columns)
         for position, value in self._fixed.items():
             slot = self._callee.plan.slots[position]
             if slot.indirect:
                 sources[position] = at + len(area)
-                area += value.ljust(round_up(len(value)), b"\0")
+                area += value.ljust(aligned(len(value)), b"\0")
             else:
                 slot.scatter(bytes(value), area)
         loan = (self.context, workspace if workspace_bytes else 0, workspace_bytes & -8)

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from hil.device.meter import Meter, unit_of
+from hil.device.counters import counter_of
+from hil.device.meter import Meter
 from hil.errors import ArgumentError, Unsupported
 
 if TYPE_CHECKING:
@@ -30,43 +31,49 @@ class Clock:
     """Adds up what the calls between `start` and `stop` take on the device, in `unit`."""
 
     def __init__(self, session: Session) -> None:
-        self.unit = unit_of(session)
+        self.unit = counter_of(session.core).unit
         self._timing = session.timing
-        self._count: int | None = 0
 
     def start(self) -> Self:
-        self._count = 0
-        if self not in self._timing.clocks:
-            self._timing.clocks.append(self)
-        self._timing.update()
+        self._timing.start(self)
         return self
 
     def stop(self) -> int:
-        if self not in self._timing.clocks:
-            raise ArgumentError("this clock is not running; call start() first, in the same test")
-        self._timing.clocks.remove(self)
-        self._timing.update()
-        if self._count is None:
-            raise Unsupported("a call failed while this clock ran, so its count is not known")
-        return self._count
+        return self._timing.stop(self)
 
 
 class Timing:
     """The clocks and budgets in force on one session."""
 
-    def __init__(self) -> None:
-        self.clocks: list[Clock] = []
-        self.budgets: list[int] = []
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        #: For each running clock, its count; None once a call has failed.
+        self._counts: dict[Clock, int | None] = {}
+        self._budgets: list[int] = []
         self.active = False
         #: The meter of the request under way.
         self.current: Meter | None = None
 
-    def update(self) -> None:
-        self.active = bool(self.clocks or self.budgets)
+    def start(self, clock: Clock) -> None:
+        self._counts[clock] = 0
+        self._update()
+
+    def stop(self, clock: Clock) -> int:
+        if clock not in self._counts:
+            raise ArgumentError("this clock is not running; call start() first, in the same test")
+        count = self._counts.pop(clock)
+        self._update()
+        if count is None:
+            raise Unsupported("a call failed while this clock ran, so its count is not known")
+        return count
+
+    def drop_clocks(self) -> None:
+        self._counts.clear()
+        self._update()
 
     def meter(self, *, stack: bool = False) -> Meter | None:
         """None inside a metered request: what a mock calls is no part of it."""
-        return None if self.current else Meter(min(self.budgets, default=None), stack=stack)
+        return None if self.current else Meter(self._session, min(self._budgets, default=None), stack=stack)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -78,27 +85,31 @@ class Timing:
             self.active = active
 
     def record(self, count: int | None) -> None:
-        for clock in self.clocks:
-            clock._count = None if count is None or clock._count is None else clock._count + count
+        for clock, total in self._counts.items():
+            self._counts[clock] = None if count is None or total is None else total + count
 
     @contextlib.contextmanager
-    def budget(self, session: Session, limits: Mapping[str, float | None]) -> Iterator[None]:
+    def budget(self, limits: Mapping[str, float | None]) -> Iterator[None]:
         given = {unit: limit for unit, limit in limits.items() if limit is not None}
         if not given or not all(isinstance(n, numbers.Real) and 0 < n < math.inf for n in given.values()):
             raise ArgumentError(
                 f"a budget needs a positive number of cycles, instructions or ns, not {given}"
             )
-        unit = unit_of(session)
+        core = self._session.core
+        unit = counter_of(core).unit
         if unit not in given:
             raise Unsupported(
-                f"{session.core.backend.target.name} counts {unit}, and this budget gives only "
+                f"{core.backend.target.name} counts {unit}, and this budget gives only "
                 f"{' and '.join(given)}; add {unit}=..."
             )
         limit = min(int(given[unit]), 1 << 62)
-        self.budgets.append(limit)
-        self.update()
+        self._budgets.append(limit)
+        self._update()
         try:
             yield
         finally:
-            self.budgets.remove(limit)
-            self.update()
+            self._budgets.remove(limit)
+            self._update()
+
+    def _update(self) -> None:
+        self.active = bool(self._counts or self._budgets)

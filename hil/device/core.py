@@ -89,6 +89,20 @@ class Core:
         """Parked or resident."""
         return bool(self.levels) and not self.levels[-1].busy
 
+    @property
+    def in_call(self) -> bool:
+        """A request is under way, stopped or running."""
+        return any(level.busy for level in self.levels)
+
+    @property
+    def depth(self) -> int:
+        """How many levels lie outside the one that the next request will have."""
+        return len(self.levels) - self.is_idle
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._flow is not None and self._flow.cancelled
+
     def forget(self) -> None:
         """The core is about to be reset, or has failed."""
         self.levels = []
@@ -251,7 +265,7 @@ class Core:
             self._write_mailbox(wire.MAILBOX_REQUEST, request)
             self._announced = request
         level = self.levels[-1]
-        entry: int = self.workspace.again if level.entered else self.workspace.enter
+        entry = self.workspace.again if level.entered else self.workspace.enter
         level.entered = level.busy = True
         return entry
 

@@ -202,7 +202,7 @@ class Device:
     def guard_bytes(self, width: int) -> None:
         if _natural(width, "guard_bytes") > _WIDEST_GUARD:
             raise ArgumentError(f"guard_bytes={width} is over the limit of {_WIDEST_GUARD}")
-        self._session.guard_bytes = wire.round_up(width)
+        self._session.guard_bytes = wire.aligned(width)
 
     # Running firmware
 
@@ -234,11 +234,12 @@ class Device:
                 f"a mock is a callable that gives the result, not {fn!r}; try lambda *args: {fn!r}"
             )
         kernel = name if isinstance(name, Kernel) else self.kernel(name)
-        if kernel._session is not self._session:
+        callee = kernel._callee
+        if callee.session is not self._session:
             raise ArgumentError(f"{kernel!r} is on another device, so this one cannot mock it")
-        kernel._scope.check()
-        kernel._scope.table.check_interceptable(kernel.name)
-        return self._session.interceptor.mock(kernel, fn)
+        callee.scope.check()
+        callee.scope.table.check_interceptable(callee.name)
+        return self._session.interceptor.mock(callee, fn)
 
     def run_program(self, program: Any, /, *args: object) -> Any:
         """Run a `@hil.program` on the device, and give its result."""
@@ -261,9 +262,7 @@ class Device:
         self, *, cycles: float | None = None, instructions: float | None = None, ns: float | None = None
     ) -> contextlib.AbstractContextManager[None]:
         """Bound each call inside the block, in whichever of the given units this target counts."""
-        return self._session.timing.budget(
-            self._session, {"cycles": cycles, "instructions": instructions, "ns": ns}
-        )
+        return self._session.timing.budget({"cycles": cycles, "instructions": instructions, "ns": ns})
 
     def clock(self) -> Clock:
         return Clock(self._session)

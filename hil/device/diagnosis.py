@@ -49,16 +49,17 @@ def diagnose(session: Session, event: Derailed, what: str) -> HilError:
     if event.why is Why.BUDGET and registers.get("xpsr", 0) & cortex_m.XPSR_IPSR == cortex_m.NMI:
         registers = faults.interrupted(debug, registers) or registers
     frames = backtrace(session, registers)
+    kind: type[Cancelled | BudgetExceeded | DeviceTimeout]
     if event.why is Why.CANCELLED:
         kind, cause = Cancelled, "was cancelled"
     elif event.why is Why.BUDGET:
-        kind, cause = BudgetExceeded, event.detail  # type: ignore[assignment]
+        kind, cause = BudgetExceeded, event.detail
     else:
-        kind, cause = DeviceTimeout, timed_out(session, registers)  # type: ignore[assignment]
+        kind, cause = DeviceTimeout, _timed_out(session, registers)
     return kind(report(f"{what} {cause}", frames), address=registers["pc"], backtrace=frames)
 
 
-def timed_out(session: Session, registers: Mapping[str, int]) -> str:
+def _timed_out(session: Session, registers: Mapping[str, int]) -> str:
     cause = f"did not finish within {session.core.timeout_s:g} s (device.timeout_s)"
     return cause + asleep_note(session.core.flow.debug, registers)
 
@@ -124,7 +125,7 @@ def overflow_advice(workspace: Workspace) -> str:
 
 
 def _workspace(session: Session) -> Workspace | None:
-    ours = session.memory.has_runtime or session.firmware.options is not None
+    ours = session.memory.has_runtime or session.firmware.from_sources
     return session.firmware.workspace if ours else None
 
 
@@ -250,7 +251,7 @@ class _Crash:
         if self._workspace is None:
             return False
         stack, levels = self._workspace.stack, self._session.core.levels
-        if self._session.firmware.options is None and not (levels and levels[-1].on_our_stack):
+        if not self._session.firmware.from_sources and not (levels and levels[-1].on_our_stack):
             return False
         sp = self._registers["sp"]
         if stack.origin - faults.LARGEST_FRAME <= sp < stack.origin + len(wire.CANARY):

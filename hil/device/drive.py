@@ -83,7 +83,7 @@ def trigger_irq(session: Session, number: int) -> None:
 
 
 def _check_no_call(session: Session, what: str) -> None:
-    if any(level.busy for level in session.core.levels) or session.core.flow.serving:
+    if session.core.in_call or session.core.flow.serving:
         raise ArgumentError(f"{what} cannot begin inside a call or a mock; finish that first")
 
 

@@ -16,8 +16,8 @@ import numpy as np
 
 from hil.abi.conventions import Slot
 from hil.abi.scalars import PromotedFloat, PromotedInt
-from hil.device import guards, wire
-from hil.device.call import Callee
+from hil.device import guards, recovery, wire
+from hil.device.callee import Callee
 from hil.device.parcel import Parcel
 from hil.device.request import Request
 from hil.device.session import Session
@@ -71,7 +71,7 @@ class Express:
         self._pointers = [index for index, ctype in enumerate(types) if isinstance(ctype, PointerType)]
         self._targets = [ctype.target for ctype in types if isinstance(ctype, PointerType)]
         self._pairs = list(itertools.combinations(self._pointers, 2))
-        self._parcel_offset = wire.round_up(max(self._request.size, wire.HEADER.size + callee.result_room))
+        self._parcel_offset = wire.aligned(wire.HEADER.size + callee.body_size)
         self._parcels: dict[object, Parcel | None] = {}
 
     @classmethod
@@ -172,7 +172,7 @@ class Express:
             if not bell.ring(address):
                 core.await_answer(core.timeout_s)
         except BaseException as error:
-            raise session.recover(error, self._callee.describe(args), depth=0) from error.__cause__
+            raise recovery.recover(session, error, self._callee.describe(args), depth=0) from error.__cause__
         return self._reply.unpack_from(memory, offset)
 
     def _failure(

@@ -8,14 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hil.abi.conventions import Convention, convention_for
+from hil.abi.layout import align_up
+from hil.abi.plan import CallPlan
 from hil.backends.base import DebugDevice, LowLevelDevice
 from hil.build.image import Options, build_image
 from hil.build.placement import Placement
-from hil.device.wire import round_up
+from hil.device.wire import aligned
 from hil.device.workspace import KIB, Area, Workspace, between, divide, end_within, furnish, spare_area
-from hil.errors import HilError, Unsupported
+from hil.errors import HilError, SymbolError, Unsupported
 from hil.symbols.elf import ElfFile
 from hil.symbols.table import SymbolTable
+from hil.symbols.types import FunctionType
 from hil.target.model import Region, Target
 
 _HOST_RUNTIME_SIZE = 1024 * KIB
@@ -36,7 +39,13 @@ class Firmware:
     options: Options | None = None
     #: True when a reset does not lead to the firmware, and we start it by hand.
     started_by_hand: bool = False
-    memo: dict[object, object] = field(default_factory=dict)
+    #: What the meter has found its own overhead to be, with and without a watchdog.
+    calibrations: dict[bool, bytes] = field(default_factory=dict)
+
+    @property
+    def from_sources(self) -> bool:
+        """We built it, and so know its start-up code and its stack."""
+        return self.options is not None
 
     @functools.cached_property
     def tables(self) -> tuple[SymbolTable, ...]:
@@ -45,6 +54,21 @@ class Firmware:
     @functools.cached_property
     def convention(self) -> Convention:
         return convention_for(self.elves[-1].machine, self.elves[-1].float_abi)
+
+    @functools.cached_property
+    def plan(self) -> Callable[[FunctionType], CallPlan]:
+        """Remembered here, since each test loads the firmware anew."""
+        return functools.lru_cache(maxsize=1024)(self.convention.plan)
+
+    @functools.cached_property
+    def ready_addresses(self) -> Sequence[int]:
+        application = self.elves[-1]
+        if self.ready is None and self.from_sources and (main := application.symbol("main")):
+            return [application.code_address(main.address)]  # without reading any DWARF
+        try:
+            return self.tables[-1].breakpoints(self.ready or "main")
+        except SymbolError as error:
+            raise SymbolError(f"{self.name} has no such ready point; set `ready=`. {error}") from None
 
     @functools.cached_property
     def variables(self) -> tuple[Region, ...]:
@@ -79,7 +103,7 @@ def bare(backend: LowLevelDevice) -> Firmware:
 
 
 def runtime_in_ram(backend: LowLevelDevice, area: Area) -> Workspace:
-    code = between(area.rest.name, round_up(area.rest.origin, KIB), area.rest.end)
+    code = between(area.rest.name, align_up(area.rest.origin, KIB), area.rest.end)
     try:
         workspace = furnish(backend.target, area, code, [], code_in_ram=True)
     except HilError as error:
@@ -142,8 +166,8 @@ class SourceBuilder:
             )
         workspace = runtime_in_ram(backend, replace(area, rest=data))
         (rest,) = workspace.free_ram
-        origin = round_up(rest.origin, _VECTOR_ALIGN)
-        middle = round_up((origin + rest.end) // 2, KIB)
+        origin = align_up(rest.origin, _VECTOR_ALIGN)
+        middle = align_up((origin + rest.end) // 2, KIB)
         code, data = between("ram", origin, middle), between("ram", middle, rest.end)
         talks = isinstance(backend, DebugDevice)  # nobody else would serve a semihosting trap
         return Placement(code, data, top, vectors_at_origin=False, semihosting=talks), area, workspace
@@ -156,17 +180,17 @@ class SourceBuilder:
         if target.is_cortex_m:
             data_end = elf.symbol("hil_data_end")
             assert data_end is not None
-            data = between(data.name, round_up(data_end.address), data.end)
+            data = between(data.name, aligned(data_end.address), data.end)
         free_ram = [data if target.memory["ram"].contains(area.stack.origin) else area.rest]
 
         def find_workspace() -> Workspace:
             # A coarse step lets small images share one build of the runtime, and one flashing.
             step = 16 * KIB if placement.code.size >= 128 * KIB else KIB
             if early is None:
-                code = between("flash", round_up(code_end, step), placement.code.end)
+                code = between("flash", align_up(code_end, step), placement.code.end)
                 return furnish(target, area, code, free_ram)
             code = between(
-                "modules", round_up(code_end, KIB if ram else _HOST_RUNTIME_SIZE), placement.code.end
+                "modules", align_up(code_end, KIB if ram else _HOST_RUNTIME_SIZE), placement.code.end
             )
             return replace(early, free_ram=tuple(free_ram), free_code=code)
 

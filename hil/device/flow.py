@@ -55,6 +55,14 @@ class Flow:
         finally:
             self.serving -= 1
 
+    @contextlib.contextmanager
+    def polling(self, poller: Callable[[], None]) -> Iterator[None]:
+        self.pollers.append(poller)
+        try:
+            yield
+        finally:
+            self.pollers.remove(poller)
+
     def cancel(self) -> None:
         """Safe from any thread. It names the current operation, so that it cannot hit a later one."""
         self._cancelled = self.operation

@@ -7,9 +7,10 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
+from hil.abi.layout import align_up
 from hil.backends.base import DebugDevice, LowLevelDevice
 from hil.device.firmware import Firmware, runtime_in_ram
-from hil.device.wire import round_up
+from hil.device.wire import first_difference
 from hil.device.workspace import KIB, Workspace, between, divide, end_within, furnish, spare_area, unused_ram
 from hil.errors import BuildError, Unsupported
 from hil.symbols.elf import ElfFile
@@ -60,7 +61,7 @@ def describe_linked(backend: LowLevelDevice, files: Sequence[Path], ready: str |
             flash = target.memory["flash"]
             ends = [at + len(data) for at, data in chunks if flash.contains(at)]
             ends += [top for top in stack_tops if flash.contains(top - 1)]
-            code = between("flash", round_up(max([end_within(flash, elves), *ends]), 16 * KIB), flash.end)
+            code = between("flash", align_up(max([end_within(flash, elves), *ends]), 16 * KIB), flash.end)
             if code.size >= 64 * KIB:
                 return furnish(target, area, code, [area.rest])
         return runtime_in_ram(backend, area)
@@ -174,7 +175,7 @@ def _merge(sources: Sequence[tuple[Path, Chunks]]) -> Chunks:
             start, joined = merged[-1]
             common = joined[address - start : address - start + len(data)]
             if common != data[: len(common)]:
-                at = address + next(i for i, byte in enumerate(common) if byte != data[i])
+                at = address + first_difference(common, data)
                 raise BuildError(
                     f"{owner.name} and {file.name} put different bytes at {at:#010x}; "
                     "they overlap, or are not from the same build"

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from hil.device import wire
 from hil.device.arena import Block
 from hil.device.diagnosis import overflow_advice
+from hil.device.recovery import REBOOT_NOTE
 from hil.device.reference import Reference
-from hil.device.session import REBOOT_NOTE, Session
+from hil.device.session import Session
 from hil.device.staging import Access
 from hil.errors import ArgumentError, HilError, MemoryCorruption
 
@@ -131,7 +132,8 @@ def _findings(session: Session, request: Request | None) -> Iterator[_Finding]:
     hits = [hit for guard in _guards(session, request) if (hit := _inspect(session, guard))]
     yield from sorted(hits, key=lambda hit: (not hit.at_edge, hit.contained, hit.address))
     if request is not None:
-        yield from _const_writes(session, request)
+        yield from _changed_arguments(session, request)
+        yield from _changed_buffers(session, request)
 
 
 def _guards(session: Session, request: Request | None) -> Iterator[_Guard]:
@@ -171,16 +173,18 @@ def _inspect(session: Session, guard: _Guard) -> _Finding | None:
     return _Finding(text, guard.address + first, contained=not goes_on, at_edge=at_edge)
 
 
-def _const_writes(session: Session, request: Request) -> Iterator[_Finding]:
+def _changed_arguments(session: Session, request: Request) -> Iterator[_Finding]:
     read = session.memory.read
     for piece in request.arguments.pieces:
         if piece.access is Access.WRITABLE:
             continue
-        offset = _first_difference(
-            _patched(request, piece.address, b"".join([piece.data])), read(piece.address, piece.size)
+        sent, found = (
+            _patched(request, piece.address, b"".join([piece.data])),
+            read(piece.address, piece.size),
         )
-        if offset is None:
+        if sent == found:
             continue
+        offset = wire.first_difference(sent, found)
         name, place = _name(piece.what), _offset(offset, piece.itemsize)
         if piece.access is Access.CONST:
             yield _Finding(f"wrote into the const {name}, at {place}", piece.address + offset)
@@ -190,28 +194,22 @@ def _const_writes(session: Session, request: Request) -> Iterator[_Finding]:
                 "change; pass a bytearray, a writable array or an object from device.new"
             )
             yield _Finding(text, piece.address + offset, is_mistake_of_caller=True)
+
+
+def _changed_buffers(session: Session, request: Request) -> Iterator[_Finding]:
     for (address, size, what, block), before in zip(
         request.const_ranges, request.const_checksums(), strict=True
     ):
-        now = read(address, size)
+        now = session.memory.read(address, size)
         if checksum(address, now) == before or _is_patched(request, address, size):
             continue
         known = (block.last_written or b"")[address - block.address :][:size]
-        offset = (
-            _first_difference(known, now)
-            if len(known) == size and checksum(address, known) == before
-            else None
-        )
-        place = f"at {_offset(offset, 1)}" if offset is not None else "at an offset that is not known"
-        yield _Finding(f"wrote into the const {_name(what)}, {block.label}, {place}", address + (offset or 0))
-
-
-def _first_difference(before: bytes, after: bytes) -> int | None:
-    return (
-        None
-        if before == after
-        else next(i for i, (a, b) in enumerate(zip(before, after, strict=True)) if a != b)
-    )
+        name = f"{_name(what)}, {block.label}"
+        if len(known) == size and checksum(address, known) == before:
+            offset = wire.first_difference(known, now)
+            yield _Finding(f"wrote into the const {name}, at {_offset(offset, 1)}", address + offset)
+        else:
+            yield _Finding(f"wrote into the const {name}, at an offset that is not known", address)
 
 
 def _name(what: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from hil.symbols.types import FunctionType, PointerType
 
 if TYPE_CHECKING:
     from hil.device.binding import Binding
-    from hil.device.kernel import Kernel
+    from hil.device.callee import Callee
     from hil.device.session import Session
 
 __tracebackhide__ = True
@@ -37,14 +37,14 @@ class Mock:
 
 @dataclass(eq=False)
 class _Mocked:
-    kernel: Kernel
+    callee: Callee
     test: int
     address: int
     trap: Trap
     installed: contextlib.ExitStack
 
     def applies_to(self, binding: Binding) -> bool:
-        scope = self.kernel._scope
+        scope = self.callee.scope
         return scope in binding.modules or scope.table.elf.digest == binding.table.elf.digest
 
 
@@ -77,22 +77,22 @@ class Interceptor:
         for mocked in self._mocks:
             if mocked.test == self._session.test and not mocked.applies_to(binding):
                 raise StaleHandle(
-                    f"the mock of {mocked.kernel.name}() is for {mocked.kernel._scope.name}, "
+                    f"the mock of {mocked.callee.name}() is for {mocked.callee.scope.name}, "
                     f"and would not fire in this build of {binding.name}; load first, then mock"
                 )
 
     @contextlib.contextmanager
-    def mock(self, kernel: Kernel, function: Callable[..., object]) -> Iterator[Mock]:
-        session, mock, name = self._session, Mock(), kernel.name
-        kernel._scope.check()
-        address = kernel._entry
+    def mock(self, callee: Callee, function: Callable[..., object]) -> Iterator[Mock]:
+        session, mock, name = self._session, Mock(), callee.name
+        callee.scope.check()
+        address = callee.entry
 
         def answer(*args: object) -> object:
             mock.calls.append(args)
             return function(*args)
 
-        trap = self._trap(f"the mock of {name}()", kernel._type, answer)
-        mocked = _Mocked(kernel, session.test, address, trap, contextlib.ExitStack())
+        trap = self._trap(f"the mock of {name}()", callee.type, answer)
+        mocked = _Mocked(callee, session.test, address, trap, contextlib.ExitStack())
         with session.doing(f"mocking {name}()"), contextlib.ExitStack() as trial:
             trial.enter_context(session.core.breakpoints.trapping(address, mocked.trap))
             session.core.breakpoints.apply(session.core.flow.debug)
@@ -109,7 +109,7 @@ class Interceptor:
         """A C function pointer that leads to `function`."""
         session = self._session
         operation = session.core.flow.operation
-        session.arena  # noqa: B018 (the stubs are the runtime's)
+        session.ensure_runtime()  # which holds the stubs
         first = session.core.workspace.address_of("hil_callbacks")
         thumb_bit = session.core.backend.target.is_cortex_m
         for address, known in self._callbacks.items():
@@ -149,7 +149,7 @@ class Interceptor:
     def _trap(self, what: str, ctype: FunctionType, function: Callable[..., object]) -> Trap:
         session = self._session
         convention = session.firmware.convention
-        plan = convention.plan(ctype)
+        plan = session.firmware.plan(ctype)
 
         def trap() -> None:
             boot, meter = session.boot, session.timing.current
@@ -193,7 +193,7 @@ class _InterceptedCall:
             self._return = {"pc": pc, "sp": registers["sp"] + 8}
         elif convention.machine == "arm" and registers["lr"] >> 28 == 0xF:
             # A handler: only a real `bx lr` returns from the exception.
-            session.arena  # noqa: B018
+            session.ensure_runtime()
             self._return = {"pc": session.core.workspace.address_of("hil_nothing")}
 
     def arguments(self) -> list[object]:
@@ -239,5 +239,5 @@ class _InterceptedCall:
         return changes
 
 
-def _join(registers: dict[str, int], names: Any, size: int) -> bytes:
+def _join(registers: dict[str, int], names: Sequence[str], size: int) -> bytes:
     return b"".join((registers[name] & (1 << 8 * size) - 1).to_bytes(size, "little") for name in names)

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hil.abi.values import compatible
-from hil.device.call import Call, Callee
+from hil.device.call import Call
+from hil.device.callee import Callee
 from hil.device.clock import Measurement
 from hil.device.express import DECLINED, Express
 from hil.device.reference import Reference
-from hil.errors import ArgumentError, DeviceFault, DeviceTimeout, MemoryCorruption, SymbolError, Unsupported
+from hil.errors import ArgumentError, DeviceFault, DeviceTimeout, MemoryCorruption, Unsupported
 from hil.symbols.table import Function
 from hil.symbols.types import CType, FunctionType, VoidType
 from hil.vm.types import KernelBase
@@ -30,14 +31,14 @@ class Kernel(Reference, KernelBase):
     """
 
     def __init__(self, scope: Scope, function: Function) -> None:
-        self._lifetime = self._scope = scope
+        self._lifetime = scope
         self._session = scope.session
-        self._function = function
+        self._callee = Callee(scope, function)
         self._address = function.address
 
     @property
     def name(self) -> str:
-        return self._function.name
+        return self._callee.name
 
     @property
     def address(self) -> int:
@@ -50,8 +51,8 @@ class Kernel(Reference, KernelBase):
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         session = self._session
-        if session.live is not self._scope:
-            self._scope.check()
+        if session.live is not self._lifetime:
+            self._lifetime.check()
         try:
             if session.core.resident and not kwargs and not session.timing.active and (fast := self._express):
                 result = fast.call(session, args)
@@ -67,7 +68,7 @@ class Kernel(Reference, KernelBase):
         """One call per element of the broadcast scalar arguments, batched on the device. Returns an array."""
         from hil.device.batch import map_kernel
 
-        return map_kernel(self, args, kwargs)
+        return map_kernel(self._callee, args, kwargs)
 
     def launch(
         self,
@@ -81,7 +82,9 @@ class Kernel(Reference, KernelBase):
         """One call per thread of a grid of blocks, one after another, in one request."""
         from hil.device.launch import launch_kernel
 
-        launch_kernel(self, args, grid=grid, block=block, shared_bytes=shared_bytes, optimize=optimize)
+        launch_kernel(
+            self._callee, args, grid=grid, block=block, shared_bytes=shared_bytes, optimize=optimize
+        )
 
     def measure(self, /, *args: object, **kwargs: object) -> Measurement:
         """Call it, and give the result with the count and the stack that the call took."""
@@ -94,7 +97,7 @@ class Kernel(Reference, KernelBase):
         call = self._call(args, kwargs)
         call.request.meter = meter
         measurement = Measurement(call.run(), meter.count, meter.unit, meter.stack_bytes)
-        session.measurements.append((self.name, self._function.size, measurement))
+        session.measurements.append((self.name, self._callee.function.size, measurement))
         return measurement
 
     def start(self, /, *args: object, **kwargs: object) -> Run:
@@ -102,48 +105,25 @@ class Kernel(Reference, KernelBase):
         from hil.device.run import Run
 
         args = tuple(self._callee.bind(args, kwargs))
-        return Run(self, args, self._call(args, {}))
+        return Run(self._callee, args, self._call(args, {}))
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name}>"
 
     @property
-    def _entry(self) -> int:
-        """The address of its first instruction."""
-        return self._scope.table.elf.code_address(self._address)
-
-    @property
     def _type(self) -> FunctionType:
-        if self._function.type is None:
-            raise SymbolError(
-                f"{self.name} has no signature in the debug information; build with -g, or state it: "
-                f"device.kernel({self.name!r}, 'int(int)')"
-            )
-        return self._function.type
-
-    @functools.cached_property
-    def _callee(self) -> Callee:
-        firmware = self._scope.firmware
-        key = (self.name, self._address, self._type)
-        callee = firmware.memo.get(key)
-        if not isinstance(callee, Callee):
-            convention = firmware.convention
-            plan = convention.plan(self._type)
-            callee = Callee.of(self.name, self._address, plan, convention.machine, convention.word_size)
-            firmware.memo[key] = callee
-        return callee
+        return self._callee.type
 
     @functools.cached_property
     def _express(self) -> Express | None:
         return Express.of(self._callee)
 
     def _call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
-        callee = self._callee
-        self._scope.check()
-        return Call(self._session, callee, callee.bind(args, kwargs))
+        self._lifetime.check()
+        return Call(self._callee, self._callee.bind(args, kwargs))
 
     def _check_target(self, target: CType, what: str) -> None:
-        own = self._function.type
+        own = self._callee.function.type
         suits = isinstance(target, FunctionType) and (own is None or compatible(own, target))
         if not suits and not isinstance(target, VoidType):
             raise ArgumentError(

@@ -14,9 +14,9 @@ from typing import Any
 from hil._progress import progress
 from hil.device import wire
 from hil.device.arguments import show
+from hil.device.callee import Callee
 from hil.device.cases import Cases
 from hil.device.context import DEFAULT_WORKSPACE_BYTES, lending
-from hil.device.kernel import Kernel
 from hil.device.request import Request
 from hil.errors import ArgumentError, HilError, MemoryCorruption
 
@@ -43,9 +43,9 @@ def _dimensions(value: object, what: str) -> tuple[int, ...]:
 
 
 def launch_kernel(
-    kernel: Kernel, args: Sequence[object], *, grid: object, block: object, shared_bytes: int, optimize: bool
+    callee: Callee, args: Sequence[object], *, grid: object, block: object, shared_bytes: int, optimize: bool
 ) -> None:
-    session, callee, name = kernel._session, kernel._callee, f"{kernel.name}.launch"
+    session, name = callee.session, f"{callee.name}.launch"
     args = callee.bind(args, {})
     blocks, threads = _dimensions(grid, f"{name}(): grid"), _dimensions(block, f"{name}(): block")
     if _size(shared_bytes, 0) is None:
@@ -55,7 +55,7 @@ def launch_kernel(
     # Threads run in turn, so a grid-stride loop is fastest in one. Sharing memory ties a kernel to its sizes.
     if optimize and not shared_bytes:
         blocks = threads = _ONE
-    kernel._scope.check()
+    callee.scope.check()
 
     def describe() -> str:
         with contextlib.suppress(HilError):
@@ -69,13 +69,13 @@ def launch_kernel(
         return status in (wire.BAD_MEMORY, wire.BAD_STACK)
 
     with Request(session, describe) as request:
-        cases = Cases(kernel, request, args, None)
+        cases = Cases(callee, request, args, None)
         shared = None
         if shared_bytes:
             if shared_bytes > request.room():
                 raise session.arena.no_room(f"the shared memory of {name}", shared_bytes, session.arena.heap)
             shared = request.arguments.scratch(bytearray(shared_bytes), f"{name}(): shared memory")
-        offset = wire.round_up(_LAUNCH.size + cases.size)
+        offset = wire.aligned(_LAUNCH.size + cases.size)
         spare = max(0, request.room() - offset) // 2
         workspace_bytes = min(DEFAULT_WORKSPACE_BYTES, spare) & -16 if cases.context else 0
         request.place(offset + workspace_bytes)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from hil.abi.layout import align_up
 from hil.build.image import Options, build_module
 from hil.build.placement import Placement
 from hil.device.binding import Binding
 from hil.device.firmware import Firmware
 from hil.device.kernel import Kernel
 from hil.device.lifetime import Lease
-from hil.device.wire import round_up
+from hil.device.wire import aligned
 from hil.device.workspace import KIB, between, end_within
 from hil.errors import OutOfMemory
 from hil.symbols.elf import ElfFile
@@ -64,14 +65,14 @@ class Module:
         session, binding = self.session, self._binding
         target = session.core.backend.target
         start, size = session.arena.heap.largest()
-        data = between("module data", round_up(start, KIB), start + size)
+        data = between("module data", align_up(start, KIB), start + size)
         code = self.firmware.workspace.free_code
         if code is None:
-            middle = round_up(data.origin + data.size // 2, KIB)
+            middle = align_up(data.origin + data.size // 2, KIB)
             code, data = between("module code", data.origin, middle), between(data.name, middle, data.end)
         else:
             end = end_within(code, [module.table.elf for module in binding.modules])
-            code = between("module code", round_up(end, KIB if target.is_cortex_m else 1024 * KIB), code.end)
+            code = between("module code", align_up(end, KIB if target.is_cortex_m else 1024 * KIB), code.end)
         return Placement(code, data, semihosting=session.core.debug is not None)
 
     def _build(self) -> Path:
@@ -84,7 +85,7 @@ class Module:
         elf, heap = self.table.elf, self.session.arena.heap
         in_ram = [self._placement.data] + [self._placement.code] * (self.firmware.workspace.free_code is None)
         for region in in_ram:
-            size = round_up(end_within(region, [elf]) - region.origin)
+            size = aligned(end_within(region, [elf]) - region.origin)
             if size and not heap.claim(region.origin, size):
                 raise OutOfMemory(f"no room for the module {self.name}; free some buffers first")
             if size:

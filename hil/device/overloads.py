@@ -46,8 +46,8 @@ def _cost(kernel: Kernel, args: Sequence[object], kwargs: Mapping[str, object]) 
     try:
         callee = kernel._callee
         bound = callee.bind(args, kwargs)
-        kernel._scope.check()
-        Arguments(kernel._session).for_call(callee.plan, callee.labels, bound)
+        callee.scope.check()
+        Arguments(callee.session).for_call(callee.plan, callee.labels, bound)
     except (ArgumentError, Unsupported):
         return None
     return sum(_conversion(slot.type, value) for slot, value in zip(callee.plan.slots, bound, strict=True))

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hil.abi.layout import align_up
 from hil.device import wire
 from hil.device.arguments import suits
 from hil.device.staging import Array, Staged, guard_pattern
@@ -44,7 +43,7 @@ class Parcel:
         for position in sorted(set(firsts)):
             start = offsets[position] = self.size + guard_bytes
             end = start + arrays[position].nbytes
-            self.size = align_up(end + guard_bytes, wire.ALIGN)
+            self.size = wire.aligned(end + guard_bytes)
             self._inputs.append((position, len(self._parts)))
             if position in written and end > start:
                 self._outputs.append((position, len(self._parts), slice(start, end)))

@@ -10,11 +10,12 @@ import numpy as np
 
 from hil._progress import progress
 from hil.abi.conventions import convention_for
+from hil.abi.layout import align_up
 from hil.abi.signature import ctype_of, pointer_to
 from hil.device import wire
 from hil.device.arguments import show
 from hil.device.buffer import Buffer
-from hil.device.context import DEFAULT_WORKSPACE_BYTES, context_of, lending
+from hil.device.context import DEFAULT_WORKSPACE_BYTES, lending
 from hil.device.kernel import Kernel
 from hil.device.pointer import Pointer
 from hil.device.request import Request
@@ -71,8 +72,8 @@ def _symbol(session: Session, kernel: t.KernelBase, program: str) -> Symbol:
     assert isinstance(kernel, Kernel)
     if kernel._session is not session:
         raise ArgumentError(f"{program}(): {kernel!r} is on another device; load its image on this one")
-    kernel._scope.check()
-    return Symbol(kernel._type, kernel.address, context_of(kernel))
+    kernel._callee.scope.check()
+    return Symbol(kernel._type, kernel.address, kernel._callee.context)
 
 
 def _pointee(value: object, machine: str) -> CType | None:
@@ -167,7 +168,7 @@ class _Run:
 
     def _workspace_bytes(self) -> int:
         if self._code.workspace_bytes is not None:
-            return wire.round_up(self._code.workspace_bytes, 8)
+            return align_up(self._code.workspace_bytes, 8)
         if not self._contexts and all(op is not Op.ALLOCATE for op, _, _ in self._code.instructions):
             return 0
         # A quarter stays free for what mocks and callbacks do.

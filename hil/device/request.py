@@ -17,7 +17,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, Self
 
-from hil.device import guards, wire
+from hil.device import guards, recovery, wire
 from hil.device.arena import Block
 from hil.device.arguments import Arguments
 from hil.device.flow import Derailed
@@ -72,7 +72,7 @@ class Request:
             self._arena.settle()
         width = self.guard_bytes
         staged = sum(
-            wire.round_up(p.size + p.skew) + 2 * width + wire.GUARD.size for p in self.arguments.pieces
+            wire.aligned(p.size + p.skew) + 2 * width + wire.GUARD.size for p in self.arguments.pieces
         )
         staged += wire.GUARD.size * len(self.arguments.references)
         return max(0, self._arena.heap.largest()[1] - _HEADER_SIZE - METER_SIZE - staged) & -wire.ALIGN
@@ -80,7 +80,7 @@ class Request:
     def place(self, body_size: int) -> None:
         self._boot.check()  # an argument may have brought another image back
         pieces, width = self.arguments.pieces, self.guard_bytes
-        self._body_size = body_size = (body_size + 15) & -16
+        self._body_size = body_size = wire.aligned(body_size)
         offset = _HEADER_SIZE + body_size
         if len(pieces) > 1:
             pieces.sort(key=lambda piece: piece.access is not Access.WRITABLE)
@@ -89,7 +89,7 @@ class Request:
             offset += piece.size
             if piece.access is Access.WRITABLE:
                 self._reply_end = offset
-            offset = (offset + width + 15) & -16
+            offset = wire.aligned(offset + width)
         if self.arguments.references and width:
             self.const_ranges = guards.const_ranges(self.arguments.references)
         self._guard_count = len(pieces) + len(self.const_ranges)
@@ -97,7 +97,9 @@ class Request:
         try:
             self.address = address = self._arena.take(size, "the arguments of the call")
         except (Derailed, DeviceLost) as error:  # making room runs the runtime
-            raise self.session.explain(error, "poisoning the last call's arguments") from error.__cause__
+            raise recovery.explain(
+                self.session, error, "poisoning the last call's arguments"
+            ) from error.__cause__
         self.size, self.body_address, self.table = size, address + _HEADER_SIZE, address + offset
         for piece in pieces:
             piece.address += address
@@ -108,10 +110,10 @@ class Request:
         """Run the operation, and return the first `reply_size` bytes that it left in its body."""
         session = self.session
         core = session.core
-        if core.debug is not None and core.flow.cancelled:
+        if core.is_cancelled:
             raise Cancelled(f"{self.what()} was cancelled")
         meter = self.meter or (session.timing.meter() if session.timing.active else None)
-        depth = len(core.levels) - core.is_idle
+        depth = core.depth
         size = _HEADER_SIZE + reply_size
         try:
             stay = core.prepare(stay=meter is None)
@@ -119,11 +121,13 @@ class Request:
                 self.send(op, body, stay)
                 reply = core.serve(self.address, size, stay)
             else:
-                with meter.running(session, op) as meter_address:
+                with meter.running(op) as meter_address:
                     self.send(op, body, stay, meter_address)
                     reply = core.serve(self.address, size, stay)
         except BaseException as error:
-            raise session.recover(error, self.what(), depth, clean=meter is None) from error.__cause__
+            raise recovery.recover(
+                session, error, self.what(), depth, clean=meter is None
+            ) from error.__cause__
         self.judge(reply, meter)
         return reply[_HEADER_SIZE:]
 
@@ -208,7 +212,7 @@ class Request:
         for index, piece in enumerate(self.arguments.pieces):
             piece.pattern = pattern = guard_pattern(index)
             fill, end = bytes((pattern,)), piece.address + piece.size
-            following = (end + width + 15) & -16
+            following = wire.aligned(end + width)
             parts += fill * (piece.address - at), piece.data, fill * (following - end)
             at = following
             checked = piece.access is Access.FROZEN or (piece.access is Access.CONST and width > 0)

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from hil.device import wire
+from hil.abi.plan import Slot
+from hil.device import recovery, wire
 from hil.device.buffer import Buffer, untyped
 from hil.device.call import Call
-from hil.device.kernel import Kernel
+from hil.device.callee import Callee
 from hil.device.lifetime import Lease
 from hil.device.stops import Condition, Destination, Stop, Where, accept, run_to, step_line
 from hil.device.views import Object, Place
@@ -29,22 +30,22 @@ class Run:
     `finish` abandons the call, and copies nothing back.
     """
 
-    def __init__(self, kernel: Kernel, args: Sequence[object], call: Call) -> None:
-        session = self._session = kernel._session
-        self._kernel = kernel
+    def __init__(self, callee: Callee, args: Sequence[object], call: Call) -> None:
+        session = self._session = callee.session
+        self._callee = callee
         self._call = call
         self._open = Lease(session.boot)
-        self._depth = len(session.core.levels) - session.core.is_idle
+        self._depth = session.core.depth
         self._at_entry = True
         session.stopped_runs[self] = call.request.patches
         self._returned = False
         self._results: list[object] = []
-        self.args = tuple(map(self._view, kernel._callee.labels, kernel._callee.plan.slots, args))
+        self.args = tuple(map(self._view, callee.labels, callee.plan.slots, args))
         core = session.core
         with self._guarded():
             flow = core.flow
             self._refuse_timing()
-            entry = kernel._entry
+            entry = callee.entry
             core.prepare(stay=False)
             call.request.send(wire.Op.CALL, call.body, stay=False)
             with core.breakpoints.at([entry]):
@@ -88,7 +89,7 @@ class Run:
                 run_to(session, Destination(), None, deadline, self._parked)
             self._note_return()
         try:
-            reply = session.read(request.address, wire.HEADER.size + self._kernel._callee.plan.result_bytes)
+            reply = session.read(request.address, wire.HEADER.size + self._callee.plan.result_bytes)
             request.judge(reply)
             self._results.append(self._call.result(reply[wire.HEADER.size :]))
         finally:
@@ -100,19 +101,19 @@ class Run:
 
     def __exit__(self, *exc_info: object) -> None:
         if self._open.alive and self._under_way.alive:
-            self._session.abandon(self._depth)
+            recovery.abandon(self._session, self._depth)
         self._close()
 
     @property
     def _parked(self) -> int:
-        return int(self._session.core.workspace.parked)
+        return self._session.core.workspace.parked
 
     def _check(self) -> None:
         self._open.check()
         if not self._returned and not self._under_way.alive:
-            raise StaleHandle(f"{self._kernel.name}() was abandoned with the call that it was started inside")
+            raise StaleHandle(f"{self._callee.name}() was abandoned with the call that it was started inside")
 
-    def _view(self, what: str, slot: Any, value: object) -> object:
+    def _view(self, what: str, slot: Slot, value: object) -> object:
         piece = self._call.request.arguments.by_label.get(what)
         if piece is None or not isinstance(slot.type, PointerType):
             return value
@@ -135,7 +136,7 @@ class Run:
         try:
             yield
         except BaseException as error:
-            public = self._session.recover(error, self._call.request.what(), self._depth)
+            public = recovery.recover(self._session, error, self._call.request.what(), self._depth)
             self._close()
             raise public from error.__cause__
 
@@ -144,9 +145,9 @@ class Run:
         """An error that leaves the core stopped in this call, such as no free comparator, leaves it open."""
         session, core = self._session, self._session.core
         self._refuse_timing()
-        if len(core.levels) - core.is_idle != self._depth + 1:
+        if core.depth != self._depth + 1:
             raise ArgumentError(
-                f"{self._kernel.name}() cannot go on before the call that was started inside it ends"
+                f"{self._callee.name}() cannot go on before the call that was started inside it ends"
             )
         self._at_entry = False
         with session.running(self._call.request.what()) as deadline:
@@ -164,6 +165,6 @@ class Run:
             self._session.core.levels[self._depth].rest()
 
     def _close(self) -> None:
-        self._open.end(f"the call of {self._kernel.name}() has ended, and its arguments with it")
+        self._open.end(f"the call of {self._callee.name}() has ended, and its arguments with it")
         self._session.stopped_runs.pop(self, None)
         self._call.request.close()

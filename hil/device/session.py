@@ -1,4 +1,4 @@
-"""One device's life: connecting, booting firmware, and getting back on its feet after a failure.
+"""One device's life: its connection, which firmware is booted on it, and what belongs to that boot.
 
 Everything is lazy. A new test, a failure or a lost connection only ends the current boot; whatever uses the
 device next boots it again. So a failed test's device stays as it failed, for a debugger to look at.
@@ -10,7 +10,6 @@ import contextlib
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import TracebackType
 from typing import TYPE_CHECKING, TypeVar
 
 from hil.backends.base import LowLevelDevice
@@ -20,23 +19,21 @@ from hil.device.binding import Binding
 from hil.device.clock import Measurement, Timing
 from hil.device.core import DEFAULT_TIMEOUT_S, Core
 from hil.device.coverage import Tracer
-from hil.device.diagnosis import diagnose
 from hil.device.firmware import Firmware, bare
+from hil.device.flasher import Flasher
 from hil.device.flow import Derailed
 from hil.device.intercept import Interceptor
 from hil.device.lifetime import Lease
 from hil.device.memory import Memory
 from hil.device.output import Output
-from hil.errors import DeviceFault, DeviceLost, DeviceTimeout, HilError, StaleHandle, SymbolError
+from hil.device.recovery import Attempt
+from hil.errors import DeviceLost, HilError, StaleHandle, SymbolError
 from hil.symbols.table import SymbolTable
 
 if TYPE_CHECKING:
     from hil.device.snapshot import Snapshot
 
 __tracebackhide__ = True
-
-REBOOT_NOTE = "The device will be rebooted for its next use, which ends its buffers."
-
 
 _T = TypeVar("_T")
 
@@ -50,7 +47,7 @@ class Session:
         #: The binding to boot if a test uses the device before any Image.
         self.preferred: Callable[[], Binding | None] = lambda: None
         self.interceptor = Interceptor(self)
-        self.timing = Timing()
+        self.timing = Timing(self)
         self.tracer = Tracer()
         self.measurements: list[tuple[str, int, Measurement]] = []
         #: For each open Run, what the test has written at its stops: no fault of the kernel's.
@@ -63,8 +60,7 @@ class Session:
         self._open_backend = open_backend
         self._arena: Arena | None = None
         self._module_tables: list[SymbolTable] = []
-        self._flashed: Firmware | None = None
-        self._connected = self._closed = self._runtime_flashed = False
+        self._connected = self._closed = False
         self._connect(DEFAULT_TIMEOUT_S)
         try:
             self.output = Output(self.core)
@@ -134,6 +130,10 @@ class Session:
 
     check = ensure  # as the lifetime of a raw pointer
 
+    def ensure_runtime(self) -> None:
+        if self._arena is None:
+            self._install_runtime()
+
     def reboot(self) -> None:
         binding = self.current()
         self.end_boot("device.reset() has ended this; allocate it again")
@@ -153,6 +153,11 @@ class Session:
         self.output.forget()
         self._start(binding, attach=attach)
         self.activate(binding)
+
+    def place_module(self, table: SymbolTable) -> None:
+        self._flasher.place_module(table.elf)
+        self._module_tables.append(table)
+        self.tracer.follow(self.core, self.tables)
 
     def flash(self, chunks: Sequence[tuple[int, bytes]]) -> None:
         """Program and reset, with no thought of calling anything."""
@@ -188,9 +193,8 @@ class Session:
         self.guard_bytes = DEFAULT_GUARD_BYTES
         self.core.timeout_s = DEFAULT_TIMEOUT_S
         self.measurements = []
-        self.timing.clocks.clear()
-        self.timing.update()
-        if not keep_state or any(level.busy for level in self.core.levels):
+        self.timing.drop_clocks()
+        if not keep_state or self.core.in_call:
             self.end_boot("this belonged to an earlier test or fixture; each test starts from a fresh boot")
             self.output.forget(new_test=True)
 
@@ -209,13 +213,6 @@ class Session:
         window = self.memory.window(address, len(into))
         into[:] = self.read(address, len(into)) if window is None else window
 
-    def place_module(self, table: SymbolTable) -> None:
-        boot.place_code(self.core, table.elf)
-        self._module_tables.append(table)
-        self.tracer.follow(self.core, self.tables)
-        if self.core.debug and self.core.debug.loads_objects:
-            self._flashed = None  # a reset would load the module again
-
     def write(self, address: int, data: bytes) -> None:
         with self.doing("writing memory"):
             if self._arena is not None:
@@ -225,9 +222,9 @@ class Session:
             for patches in self.stopped_runs.values():
                 patches.append((address, data))
 
-    def doing(self, what: str) -> _Attempt:
+    def doing(self, what: str) -> Attempt:
         """A context for anything that uses the backend, which turns what goes wrong into a public error."""
-        return _Attempt(self, what)
+        return Attempt(self, what)
 
     @contextlib.contextmanager
     def running(self, what: str) -> Iterator[float]:
@@ -241,45 +238,9 @@ class Session:
             self.core.pristine = False
             yield time.monotonic() + self.core.timeout_s
 
-    def recover(self, error: BaseException, what: str, depth: int, *, clean: bool = True) -> BaseException:
-        """As `explain`, for an error out of a request that had `depth` levels outside it."""
-        public = self.explain(error, what)
-        if self.boot.alive:
-            self.abandon(depth, clean=clean)
-        return public
-
-    def abandon(self, depth: int, *, clean: bool = True) -> None:
-        """Drop the request at that depth, if one is under way. Unless it is `clean`, that takes a reboot."""
-        levels = self.core.levels
-        if depth < len(levels) and levels[depth].busy:
-            with self.doing("abandoning a call"):
-                if not clean or self.core.debug is None or not self.core.abandon(levels[depth]):
-                    self.fail()
-
-    def explain(self, error: BaseException, what: str) -> BaseException:
-        """Recover from `error`, as far as it calls for that, and give the exception for the user."""
-        if isinstance(error, Derailed):
-            self.fail()
-            try:
-                error = diagnose(self, error, what)
-            except DeviceLost as lost:
-                error = lost
-            frames = getattr(error, "backtrace", ())
-            self.tracer.collect(stopped_at=frames[0].pc if frames else None)
-            self.core.forget()
-            error.args = (f"{error}\n{REBOOT_NOTE}",)
-        elif isinstance(error, DeviceFault | DeviceTimeout) and self.core.debug is None and self.boot.alive:
-            self.disconnect()  # there is no other way to reset it
-            error.args = (f"{what}: {error}\n{REBOOT_NOTE}",)
-        if isinstance(error, DeviceLost):
-            self.loss = error
-        if isinstance(error, DeviceLost | KeyboardInterrupt) and self._connected:
-            self.disconnect()  # an interrupt may have come in the middle of a packet
-        return error
-
     def close(self) -> None:
         self._closed = True
-        if self._connected and self.boot.alive and self.core.debug and self._firmware.options is None:
+        if self._connected and self.boot.alive and self.core.debug and not self._firmware.from_sources:
             # Leave somebody else's firmware able to run on.
             with contextlib.suppress(HilError, Derailed):
                 self.core.unpark()
@@ -293,6 +254,16 @@ class Session:
         self.end_boot("the device was rebooted after a failure, which ended this; allocate it again")
         self.core.resident = False
 
+    def disconnect(self) -> None:
+        self.fail()
+        self.core.forget()
+        if self._connected:
+            self._connected = False
+            self.output.detach()
+            self.tracer.stop()
+            with contextlib.suppress(HilError):
+                self.core.backend.close()
+
     def _settle(self, address: int, size: int) -> None:
         spent = self.arena.spent
         if spent is not None and spent[0] < address + size and address < spent[0] + spent[1]:
@@ -303,17 +274,7 @@ class Session:
         self.core.timeout_s = timeout_s
         self.memory = Memory(self.core)
         self._connected, self.loss = True, None
-        self._flashed = None
-
-    def disconnect(self) -> None:
-        self.fail()
-        self.core.forget()
-        if self._connected:
-            self._connected = False
-            self.output.detach()
-            self.tracer.stop()
-            with contextlib.suppress(HilError):
-                self.core.backend.close()
+        self._flasher = Flasher(self.core)
 
     def _start(self, binding: Binding | None, *, attach: bool = False) -> None:
         if self._closed:
@@ -333,9 +294,8 @@ class Session:
             raise
 
     def _boot(self, binding: Binding | None, attach: bool) -> None:
-        firmware = binding.firmware if binding else self._bare
-        core, flashed = self.core, self._flashed
-        self.binding, self._firmware, self._flashed = binding, firmware, None
+        core, firmware = self.core, binding.firmware if binding else self._bare
+        self.binding, self._firmware = binding, firmware
         self.memory.has_runtime = False
         self._module_tables = []
         self.snapshots.clear()
@@ -344,16 +304,9 @@ class Session:
             if runs_on_loading:
                 self.output.restart(firmware, was_reset=True)
             if attach:
-                core.unpark()
-                boot.verify(core, firmware)
-                boot.check_running(core, firmware)
+                self._flasher.adopt(firmware)
             else:
-                may_flash = binding is None or binding.flashes
-                boot.reset(core, firmware, flash=may_flash and flashed is not firmware)
-                if not may_flash and flashed is not firmware:
-                    boot.verify(core, firmware)  # a load may have replaced what was attached to
-            self._flashed = firmware if flashed is firmware or not attach else None
-            self._runtime_flashed = self._runtime_flashed and flashed is firmware
+                self._flasher.restart(firmware, may_flash=binding is None or binding.flashes)
             if not runs_on_loading:
                 self.output.restart(firmware, was_reset=not attach)
             boot.watch(core, firmware)
@@ -371,12 +324,9 @@ class Session:
         firmware, core = self._firmware, self.core
         workspace = firmware.workspace
         with self.doing("placing the runtime"):
-            # The firmware is free to clear RAM as it boots, and a stray write may have hit it.
-            if not self._runtime_flashed or workspace.code_in_ram:
-                boot.place_code(core, workspace.runtime)
-                self._runtime_flashed = True
+            self._flasher.place_runtime(workspace)
             uses_fpu = any(elf.uses_fpu for elf in firmware.elves)
-            core.install(workspace, uses_fpu=uses_fpu, may_spin=firmware.options is not None)
+            core.install(workspace, uses_fpu=uses_fpu, may_spin=firmware.from_sources)
         regions = core.backend.target.memory
         arena = self._arena = Arena(
             self.memory, workspace, self.boot, regions, firmware.find_free, self.calls
@@ -386,18 +336,3 @@ class Session:
         self.memory.has_runtime = True
         self.memory.plain = firmware.variables
         return arena
-
-
-class _Attempt:
-    __slots__ = ("_session", "_what")
-
-    def __init__(self, session: Session, what: str) -> None:
-        self._session = session
-        self._what = what
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error is not None and (public := self._session.explain(error, self._what)) is not error:
-            raise public from None

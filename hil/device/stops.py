@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from hil.abi import values
 from hil.backends.base import Halt, Reason
+from hil.device.callee import Callee
 from hil.device.diagnosis import all_registers, backtrace
 from hil.device.flow import Derailed, Why
 from hil.device.kernel import Kernel
@@ -20,6 +21,7 @@ from hil.device.pointer import found_on
 from hil.device.session import Session
 from hil.errors import ArgumentError, HilError, SymbolError
 from hil.symbols.table import Location, Variable
+from hil.symbols.types import CType
 from hil.symbols.unwind import Frame, as_requested, frame_asked_for
 
 __tracebackhide__ = True
@@ -105,7 +107,7 @@ class Stop:
         place = f" at {Path(self.file).name}:{self.line}" if self.file else ""
         return f"<Stop in {self.function or hex(self.registers['pc'])}{place}>"
 
-    def _value(self, name: str, ctype: Any, data: bytes | None) -> object:
+    def _value(self, name: str, ctype: CType, data: bytes | None) -> object:
         if data is None:
             return _Unavailable(name, "optimised out")
         try:
@@ -141,16 +143,7 @@ class Destination:
             raise ArgumentError(f"when={when!r} must be a function of the stop, such as lambda stop: ...")
         target = session.core.backend.target
         if isinstance(where, Kernel):
-            where._scope.check()
-            try:
-                inside = range(where._entry, where._entry + where._function.size)
-                addresses = where._scope.table.breakpoints(where.name)
-                return cls(
-                    addresses if any(address in inside for address in addresses) else [inside.start],
-                    name=where.name,
-                )
-            except SymbolError:
-                return cls([where._entry])
+            return cls._of_function(where._callee)
         if isinstance(where, numbers.Integral):
             if not 0 <= int(where) < 1 << 8 * target.word_size:
                 raise ArgumentError(f"{where} is not an address")
@@ -165,6 +158,17 @@ class Destination:
         if not isinstance(variable, Variable):
             raise SymbolError(f"{where.name} is not a variable, so it cannot be watched")
         return cls(watches=[(variable.address, variable.size)])
+
+    @classmethod
+    def _of_function(cls, callee: Callee) -> Destination:
+        """Where its name would stop, unless the name means another function."""
+        callee.scope.check()
+        try:
+            addresses = callee.scope.table.breakpoints(callee.name)
+        except SymbolError:
+            return cls([callee.entry])
+        is_this_one = any(0 <= address - callee.entry < callee.function.size for address in addresses)
+        return cls(addresses if is_this_one else [callee.entry], name=callee.name)
 
     def is_reached(self, halt: Halt) -> bool:
         return halt.pc in self.addresses or (halt.reason is Reason.WATCHPOINT and bool(self.watches))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import enum
 import struct
 
+from hil.abi.layout import align_up
+
 
 class Op(enum.IntEnum):
     NOTHING = 0
@@ -41,8 +43,6 @@ COPY = struct.Struct("<QQI")
 FILL = struct.Struct("<III")
 #: By word size: function, stack bytes, uses FP
 CALLEE = {4: struct.Struct("<III"), 8: struct.Struct("<QII")}
-#: By machine: what a call's body must have room for
-RESULT_BYTES = {"arm": 40, "x86_64": 32, "aarch64": 48}
 
 # Word indices into the mailbox
 MAILBOX_STACK_TOP = 1
@@ -62,5 +62,11 @@ def control(op: Op, flags: int = 0) -> bytes:
     return HEADER.pack(op, flags, 0, 0, 0, 0, 0, 0)
 
 
-def round_up(value: int, align: int = ALIGN) -> int:
-    return -(-value // align) * align
+def aligned(size: int) -> int:
+    """Every allocation on the device starts and ends at a multiple of `ALIGN`."""
+    return align_up(size, ALIGN)
+
+
+def first_difference(a: bytes | bytearray, b: bytes | bytearray) -> int:
+    """The offset at which two runs of bytes first differ. They must."""
+    return next(offset for offset, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)

@@ -12,9 +12,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hil.abi.layout import align_up
 from hil.backends.base import DebugDevice, LowLevelDevice
 from hil.build.image import build_runtime
-from hil.device.wire import round_up
+from hil.device.wire import aligned
 from hil.errors import OutOfMemory, TargetError
 from hil.symbols.elf import ElfFile
 from hil.target.model import Region, Target
@@ -66,11 +67,25 @@ class Workspace:
         assert symbol is not None
         return symbol.address & ~1
 
-    enter = functools.cached_property(lambda self: self.address_of("hil_enter"))
-    again = functools.cached_property(lambda self: self.address_of("hil_again"))
-    parked = functools.cached_property(lambda self: self.address_of("hil_parked"))
-    left = functools.cached_property(lambda self: self.address_of("hil_left"))
-    mailbox = functools.cached_property(lambda self: self.address_of("hil_mailbox"))
+    @functools.cached_property
+    def enter(self) -> int:
+        return self.address_of("hil_enter")
+
+    @functools.cached_property
+    def again(self) -> int:
+        return self.address_of("hil_again")
+
+    @functools.cached_property
+    def parked(self) -> int:
+        return self.address_of("hil_parked")
+
+    @functools.cached_property
+    def left(self) -> int:
+        return self.address_of("hil_left")
+
+    @functools.cached_property
+    def mailbox(self) -> int:
+        return self.address_of("hil_mailbox")
 
 
 def divide(backend: LowLevelDevice, region: Region) -> Area:
@@ -82,8 +97,8 @@ def divide(backend: LowLevelDevice, region: Region) -> Area:
     usual = min(
         max(region.size // 8, min(region.size // 4, 4 * KIB)), (256 if target.is_cortex_m else 1024) * KIB
     )
-    origin = round_up(region.origin)
-    stack = Region("stack", origin, round_up(target.build.stack or usual))
+    origin = aligned(region.origin)
+    stack = Region("stack", origin, aligned(target.build.stack or usual))
     state = Region("runtime state", stack.end, _STATE_SIZE)
     end = state.end + (BOUNCE_OFFSET + BOUNCE_SIZE if shared else SCALAR_OFFSET)
     if region.size < _LEAST_RAM or end > region.end:
@@ -114,7 +129,7 @@ def furnish(
         assert mailbox is not None
         state = Region(state.name, mailbox.address, mailbox.size)
     end = end_within(code, [runtime])
-    rest = between(code.name, round_up(end, KIB), code.end)
+    rest = between(code.name, align_up(end, KIB), code.end)
     used = between("runtime", code.origin, end)
     return Workspace(
         runtime, used, code_in_ram, area.stack, state, area.control, area.shared, tuple(free_ram), rest
@@ -144,7 +159,7 @@ def unused_ram(target: Target, region: Region, elves: Sequence[ElfFile], stack_t
     allocates = any(elf.symbol(name) for elf in elves for name in _ALLOCATORS)
     heap_is_bounded = bool(limits) or any(top > sections_end for top in tops)
     start = max([sections_end, *tops, *(limit for limit in limits if region.contains(limit - 1))])
-    free = between(region.name, round_up(start), region.end)
+    free = between(region.name, aligned(start), region.end)
     if free.size < _LEAST_RAM:
         problem = f"the firmware's data, heap and stack reach to {start:#010x}"
     elif allocates and not heap_is_bounded and sections_end > region.origin:
@@ -157,4 +172,6 @@ def unused_ram(target: Target, region: Region, elves: Sequence[ElfFile], stack_t
     )
 
 
-_open_runtime = functools.lru_cache(maxsize=16)(lambda path: ElfFile(Path(path)))
+@functools.lru_cache(maxsize=16)
+def _open_runtime(path: Path) -> ElfFile:
+    return ElfFile(path)
