@@ -14,6 +14,7 @@ XPSR_IPSR = 0x1FF  # the number of the exception that is being handled
 XPSR_T = 1 << 24
 XPSR_EPSR = 0x0720FC00  # T, B, and the progress of an IT block or of an interrupted instruction (ICI, ECI)
 CONTROL_NPRIV = 1 << 0
+CONTROL_SPSEL = 1 << 1
 #: The debug port shows these four as the bytes of one register.
 SPECIAL_SHIFTS = {"primask": 0, "basepri": 8, "faultmask": 16, "control": 24}
 
@@ -62,6 +63,8 @@ DFSR_DWTTRAP = 1 << 2
 DFSR_VCATCH = 1 << 3
 DFSR_ALL = 0x1F
 SFSR = 0xE000EDE4  # then SFAR
+#: Added to an address above, this gives Secure code the Non-secure copy of a register.
+NON_SECURE_ALIAS = 0x20000
 
 # Caches
 CACHED_CPUS = ("cortex-m7", "cortex-m55", "cortex-m85")

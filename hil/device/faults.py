@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from hil.backends import cortex_m
 from hil.backends.base import DebugDevice
-from hil.errors import ArgumentError
+from hil.errors import ArgumentError, Unsupported
 from hil.target.model import Region
 
 #: A stack pointer this far below the stack has overflowed it; one further off is simply wild.
@@ -19,8 +19,10 @@ BAD_CALL = "probably a call through a bad function pointer, or an overwritten re
 LOCKUP = "lockup: a fault that the core could not take, such as one in a fault handler or with faults masked"
 STRAY_BREAKPOINT = "a stray breakpoint instruction (bkpt)"
 
+_EXC_RETURN_PREFIX = 0xFF000000
+_EXC_RETURN_ES, _EXC_RETURN_SPSEL, _EXC_RETURN_THREAD, _EXC_RETURN_S = 1 << 0, 1 << 2, 1 << 3, 1 << 6
 _MMARVALID, _BFARVALID, _STKOF = 1 << 7, 1 << 15, 1 << 20
-_STACKING = 1 << 4 | 1 << 12
+_STACKING = 1 << 4 | 1 << 12  # MSTKERR and STKERR
 _CFSR_CAUSES = {
     20: "STKOF: the stack pointer ran past its limit",
     25: "DIVBYZERO: integer division by zero",
@@ -62,12 +64,24 @@ class Fault:
     stack_limit: bool = False
 
 
+@dataclass(frozen=True)
+class _Status:
+    cfsr: int = 0
+    hfsr: int = 0
+    causes: tuple[str, ...] = ()
+    address: int | None = None
+
+
 def interrupted(debug: DebugDevice, registers: Mapping[str, int]) -> dict[str, int] | None:
     """At a handler's entry: the registers of the code that it interrupted."""
     from hil.symbols.unwind import exception_frame
 
+    sp = _frame_address(debug, registers)
+    if sp is None:
+        return None
+    stack = "psp" if registers["lr"] & _EXC_RETURN_SPSEL else "sp"  # where `exception_frame` looks
     try:
-        return exception_frame(registers, debug.read)
+        return exception_frame({**registers, stack: sp}, debug.read)
     except ArgumentError:
         return None
 
@@ -75,30 +89,16 @@ def interrupted(debug: DebugDevice, registers: Mapping[str, int]) -> dict[str, i
 def decode(debug: DebugDevice, registers: dict[str, int], at_entry: bool, stack: Region | None) -> Fault:
     """`stack` is ours, whose limit we know."""
     exception = registers["xpsr"] & cortex_m.XPSR_IPSR
-    mainline = cortex_m.is_mainline(debug.target)
-    cfsr, hfsr, _, mmfar, bfar = struct.unpack("<5I", debug.read(cortex_m.CFSR, 20)) if mainline else (0,) * 5
-    before = registers
-    if at_entry:
-        sp = registers.get("psp", registers["sp"]) if registers["lr"] & 4 else registers["sp"]
-        # When the exception frame itself crosses the limit, the core drops it and leaves SP at the limit.
-        is_lost = cfsr & _STACKING or (cfsr & _STKOF and not (stack and stack.contains(sp - 1)))
-        before = (None if is_lost else interrupted(debug, registers)) or {"sp": sp}
+    status = _read_status(debug, from_non_secure=at_entry and _other_bank(registers["lr"]) == "_ns")
+    before = _before_fault(debug, registers, status.cfsr, stack) if at_entry else registers
     if exception not in cortex_m.FAULTS:
         name = cortex_m.exception_name(exception)
         return Fault(f"{name} came, and the firmware has no handler for it", None, before)
 
-    address = mmfar if cfsr & _MMARVALID else bfar if cfsr & _BFARVALID else None
-    causes = [text for bit, text in _CFSR_CAUSES.items() if cfsr >> bit & 1]
-    refused_sp = _moved_to_sp(debug, before) if cfsr & _STKOF else None
+    refused_sp = _moved_to_sp(debug, before) if status.cfsr & _STKOF else None
     if refused_sp is not None and stack and not 0 <= stack.end - refused_sp <= LARGEST_FRAME:
         return Fault(f"the stack pointer is wild: {refused_sp:#010x} (STKOF)", None, before)
-    if hfsr & cortex_m.HFSR_VECTTBL:
-        causes.append("VECTTBL: the vector table cannot be read")
-    if not causes and mainline and cortex_m.is_armv8(debug.target):
-        sfsr, sfar = struct.unpack("<2I", debug.read(cortex_m.SFSR, 8))  # 0 without the Security Extension
-        causes = [text for bit, text in _SFSR_CAUSES.items() if sfsr >> bit & 1]
-        address = sfar if sfsr & _SFARVALID else None
-    kind = cortex_m.FAULTS[exception]
+    kind, causes, address = cortex_m.FAULTS[exception], list(status.causes), status.address
     if not causes:
         cause, address = _deduce(debug, before)
         causes.append(cause)
@@ -109,9 +109,9 @@ def decode(debug: DebugDevice, registers: dict[str, int], at_entry: bool, stack:
         causes[0] += f", {address:#010x}"
     if "pc" not in before:
         causes.append(f"sp is {before['sp']:#010x}, and the place of the fault was lost with the stack")
-    status = f"; CFSR={cfsr:#010x}, HFSR={hfsr:#010x}" if mainline else ""
-    cause = f"{'; '.join(causes)} ({kind}{status})"
-    return Fault(cause, address, before, stack_limit=bool(cfsr & _STKOF))
+    if cortex_m.is_mainline(debug.target):
+        kind += f"; CFSR={status.cfsr:#010x}, HFSR={status.hfsr:#010x}"
+    return Fault(f"{'; '.join(causes)} ({kind})", address, before, stack_limit=bool(status.cfsr & _STKOF))
 
 
 def sleeping_in(debug: DebugDevice, pc: int) -> str | None:
@@ -119,12 +119,65 @@ def sleeping_in(debug: DebugDevice, pc: int) -> str | None:
 
 
 def follows_call(debug: DebugDevice, address: int) -> bool:
+    """Is the instruction before `address` a `blx` or a `bl`?"""
     last, first = _halfword(debug, address - 2) or 0, _halfword(debug, address - 4) or 0
     return last & 0xFF87 == 0x4780 or (first & 0xF800 == 0xF000 and last & 0xD000 == 0xD000)
 
 
+def _other_bank(exc_return: int) -> str | None:
+    """The suffix of the interrupted code's registers, if its security state is not the handler's."""
+    was_secure = bool(exc_return & _EXC_RETURN_S)
+    if exc_return < _EXC_RETURN_PREFIX or was_secure == bool(exc_return & _EXC_RETURN_ES):
+        return None
+    return "_s" if was_secure else "_ns"
+
+
+def _frame_address(debug: DebugDevice, registers: Mapping[str, int]) -> int | None:
+    """At a handler's entry: where the exception frame is, if the connection shows that stack pointer."""
+    exc_return = registers["lr"]
+    bank = _other_bank(exc_return)
+    if bank is None:
+        return registers.get("psp" if exc_return & _EXC_RETURN_SPSEL else "sp")
+    try:  # EXC_RETURN.SPSEL is that of the handler's state
+        msp, psp, control = debug.read_registers([name + bank for name in ("msp", "psp", "control")]).values()
+    except Unsupported:
+        return None
+    return psp if exc_return & _EXC_RETURN_THREAD and control & cortex_m.CONTROL_SPSEL else msp
+
+
+def _before_fault(
+    debug: DebugDevice, registers: Mapping[str, int], cfsr: int, stack: Region | None
+) -> dict[str, int]:
+    """The registers in the exception frame, or only "sp" if there is no frame."""
+    sp = _frame_address(debug, registers)
+    if sp is None:
+        return {"sp": registers["sp"]}
+    # When the exception frame itself crosses the limit, the core drops it and leaves SP at the limit.
+    is_lost = cfsr & _STACKING or (cfsr & _STKOF and not (stack and stack.contains(sp - 1)))
+    return (None if is_lost else interrupted(debug, registers)) or {"sp": sp}
+
+
+def _read_status(debug: DebugDevice, from_non_secure: bool) -> _Status:
+    if not cortex_m.is_mainline(debug.target):
+        return _Status()
+    cfsr, hfsr, _, mmfar, bfar = struct.unpack("<5I", debug.read(cortex_m.CFSR, 20))
+    if from_non_secure:  # its usage and MPU faults are recorded in its own bank, even if they escalate
+        banked, _, _, far = struct.unpack("<4I", debug.read(cortex_m.CFSR + cortex_m.NON_SECURE_ALIAS, 16))
+        cfsr, mmfar = cfsr | banked, far if banked & _MMARVALID else mmfar
+    address = mmfar if cfsr & _MMARVALID else bfar if cfsr & _BFARVALID else None
+    causes = [text for bit, text in _CFSR_CAUSES.items() if cfsr >> bit & 1]
+    if hfsr & cortex_m.HFSR_VECTTBL:
+        causes.append("VECTTBL: the vector table cannot be read")
+    if not causes and cortex_m.is_armv8(debug.target):
+        sfsr, sfar = struct.unpack("<2I", debug.read(cortex_m.SFSR, 8))  # 0 without the Security Extension
+        causes = [text for bit, text in _SFSR_CAUSES.items() if sfsr >> bit & 1]
+        address = sfar if sfsr & _SFARVALID else None
+    return _Status(cfsr, hfsr, tuple(causes), address)
+
+
 def _moved_to_sp(debug: DebugDevice, registers: Mapping[str, int]) -> int | None:
-    instruction = _halfword(debug, registers["pc"]) or 0 if "pc" in registers else 0
+    """The value of the register, if the instruction at pc is `mov sp, register`."""
+    instruction = (_halfword(debug, registers["pc"]) if "pc" in registers else None) or 0
     return registers.get(f"r{instruction >> 3 & 15}") if instruction & 0xFF87 == 0x4685 else None
 
 
@@ -141,7 +194,7 @@ def _deduce(debug: DebugDevice, registers: Mapping[str, int]) -> tuple[str, int 
         return "the stack pointer is wild", None
     pc = registers["pc"]
     instruction = _halfword(debug, pc)
-    if instruction is None or not registers["xpsr"] >> 24 & 1 or debug.target.region_of(pc) is None:
+    if instruction is None or not registers["xpsr"] & cortex_m.XPSR_T or debug.target.region_of(pc) is None:
         return f"a jump to {pc:#010x}; {BAD_CALL}", pc
     if instruction == 0xBEAB:
         return (

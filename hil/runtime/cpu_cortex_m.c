@@ -19,6 +19,7 @@ void hil_fp_save(uint32_t *fpscr_vpr_s);
 void hil_fp_restore(const uint32_t *fpscr_vpr_s);
 void hil_fp_begin(uint32_t fpscr, const uint32_t *sentinels);
 void hil_fp_end(uint32_t *s16_to_s31);
+void hil_fp_unpredicate(void);
 
 #if MAINLINE
 static const uint32_t fp_sentinels[16] = {
@@ -44,6 +45,16 @@ void hil_cpu_save(struct hil_level *level, const uintptr_t entry[4])
         hil_fp_save(&cpu->fpscr);
 #endif
 }
+
+#if MAINLINE && __ARM_ARCH >= 8
+/* For hil_again. Code may be stopped, or abandoned, under MVE's predication. That must not bind a kernel, and
+ * in a tail-predicated loop the `le` instruction that ends one of our own loops would fault. */
+void hil_cpu_unpredicate(void)
+{
+    if (hil_mailbox.level->cpu.has_fp)
+        hil_fp_unpredicate();
+}
+#endif
 
 void hil_cpu_begin(const struct hil_cpu *cpu)
 {

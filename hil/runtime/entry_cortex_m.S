@@ -4,6 +4,7 @@
 
 #define MAINLINE (__ARM_ARCH_ISA_THUMB == 2)
 #define HAS_LIMITS (__ARM_ARCH >= 8) /* where a Cortex-M23 lacks them, they read as 0 */
+#define MAY_HAVE_MVE (MAINLINE && __ARM_ARCH >= 8)
 #define MPU_CTRL 0xE000ED94
 #define PAD 128 /* keeps the runtime's own frames out of the kernel's stack figure */
 
@@ -136,6 +137,9 @@ function hil_again
     lsrs r0, #3
     lsls r0, #3
     mov sp, r0
+#if MAY_HAVE_MVE
+    bl hil_cpu_unpredicate
+#endif
     bl hil_serve
 end hil_again
 
@@ -293,10 +297,11 @@ end hil_nothing
 #if MAINLINE
 #define VMRS_R2_VPR 0xEEFC2A10
 #define VMSR_VPR_R2 0xEEEC2A10
+#define LCTP 0xF00FE001
 
 /* A soft-float build has no MVE mnemonics, and cannot tell whether the core has it. Uses r3. */
 .macro with_mve instruction
-#if __ARM_ARCH >= 8
+#if MAY_HAVE_MVE
     ldr r3, =hil_mailbox
     ldr r3, [r3, #4 * HIL_MAILBOX_USES_FPU]
     cmp r3, #HIL_WITH_MVE
@@ -324,13 +329,15 @@ end hil_fp_restore
 
 function hil_fp_begin
     vldm r1, {s16-s31}
-#if __ARM_ARCH >= 8
-    bic r0, #7 << 16        /* a stop inside a tail-predicated loop must not predicate the kernel */
-    orr r0, #4 << 16
+    vmsr fpscr, r0
+#if MAY_HAVE_MVE            /* falls through, since that FPSCR may be a tail-predicated loop's */
+    .global hil_fp_unpredicate
+    .thumb_func
+hil_fp_unpredicate:
     movs r2, #0
     with_mve VMSR_VPR_R2
+    with_mve LCTP
 #endif
-    vmsr fpscr, r0
     bx lr
 end hil_fp_begin
 

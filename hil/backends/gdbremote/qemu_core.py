@@ -35,6 +35,7 @@ _WAITS = (b"\x30\xbf", b"\xaf\xf3\x03\x80", b"\x20\xbf", b"\xaf\xf3\x02\x80")
 _STORES = {4: b"\x08\x60", 2: b"\x08\x80", 1: b"\x08\x70"}  # str, strh and strb r0, [r1]
 _SPECIAL = {"msp": 8, "psp": 9, "primask": 16, "control": 20}  # the SYSm field of mrs and msr
 _SPECIAL_MAINLINE = {"basepri": 17, "faultmask": 19}
+_SPECIAL_NON_SECURE = {"msp_ns": 0x88, "psp_ns": 0x89, "control_ns": 0x94}  # they read as 0 in that state
 
 _MAP_LINE = re.compile(r"^ +([0-9a-f]+)-([0-9a-f]+) \(prio -?\d+, ([\w/ -]+)\): (\S*)", re.MULTILINE)
 
@@ -57,6 +58,11 @@ class QemuCore(Core):
         self._may_sleep = self._is_undoing = False
         self._map = self._read_map()
         self._is_mainline = cortex_m.is_mainline(target)
+        self._specials = {
+            **_SPECIAL,
+            **(_SPECIAL_MAINLINE if self._is_mainline else {}),
+            **(_SPECIAL_NON_SECURE if cortex_m.is_armv8(target) else {}),
+        }
 
     def kind_of(self, address: int, size: int) -> Kind | None:
         """What the machine has in the range. None if there is a gap, or a mixture."""
@@ -298,10 +304,9 @@ class QemuCore(Core):
         return self.client.read(cortex_m.CPUID, 4) is not None
 
     def _special(self, name: str) -> int:
-        number = _SPECIAL.get(name) or (_SPECIAL_MAINLINE.get(name) if self._is_mainline else None)
-        if number is None:
+        if name not in self._specials:
             raise Unsupported(f"QEMU's {self.target.cpu} has no register '{name}'")
-        return number
+        return self._specials[name]
 
     def _get_hidden(self, name: str) -> int:
         code = struct.pack("<2H", 0xF3EF, 0x8000 | self._special(name))  # mrs r0, name

@@ -14,6 +14,7 @@
 #define MPU_RLAR REGISTER(0xE000EDA0)
 
 #define CCR_DIV_0_TRP (1u << 4)
+#define CCR_LOB (1u << 19)
 #define SHCSR_FAULTS (__ARM_ARCH >= 8 ? 0xFu << 16 : 0x7u << 16) /* MemManage, Bus, Usage, Secure */
 #define CPACR_FPU (0xFu << 20)
 #define MPU_ENABLE 1u
@@ -78,6 +79,9 @@ void hil_set_up_core(void)
     CPACR |= CPACR_FPU; /* MVE too; a core with neither ignores it */
     SHCSR |= SHCSR_FAULTS;
     CCR |= CCR_DIV_0_TRP;
+#endif
+#if defined(__ARM_FEATURE_MVE)
+    CCR |= CCR_LOB; /* else Helium's loops pay for each branch, and cycle counts mislead */
 #endif
     if (HIL_GUARD_NULL)
         guard_null();
