@@ -77,9 +77,9 @@ def _reset(core: Core, firmware: Firmware, *, flash: bool) -> None:
             debug.reset()
     else:
         debug.reset()
-        for address, data in firmware.chunks:
-            if debug.target.memory["ram"].contains(address, len(data)):
-                debug.write(address, data)  # it outlasts a reset, with whatever the last boot did to it
+    for address, data in firmware.chunks:
+        if debug.target.memory["ram"].contains(address, len(data)):
+            debug.write(address, data)  # the last boot may have changed it, or a boot ROM in this reset
     if debug.counter and debug.counter.unit == "cycles" and not cortex_m.is_mainline(debug.target):
         debug.write_word(cortex_m.SYST_RVR, 0)  # unknown after a reset, and the meter takes 0 for unused
     if firmware.started_by_hand:

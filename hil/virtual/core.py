@@ -85,7 +85,7 @@ class Core:
         cpu.set(LR, WORD)
         cpu.set(XPSR, THUMB * (entry & 1))
         cpu.set(PC, entry)
-        self.debug.was_reset = True
+        self.debug.was_reset, self.debug.has_transferred = True, False
         self.debug.control &= debug.C_DEBUGEN
         if self.debug.demcr & debug.VC_CORERESET:
             self.halt(debug.VCATCH)

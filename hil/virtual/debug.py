@@ -60,6 +60,8 @@ class Debug:
         self.demcr = 0
         self.dfsr = 0
         self.was_reset = False
+        #: S_REGRDY, whose value is unknown after a reset. Here it starts as the more awkward one.
+        self.has_transferred = False
         self.watchpoint_hit = False
         self.breakpoints: frozenset[int] = frozenset()
 
@@ -105,6 +107,7 @@ class Debug:
         elif address == _DCRSR:
             if self._core.halted:
                 self._transfer_register(value & 0x7F, bool(value >> 16 & 1))
+                self.has_transferred = True
         elif address == _DCRDR:
             self._registers[address] = value
         elif address == _DFSR:
@@ -138,7 +141,7 @@ class Debug:
     def _status(self) -> int:
         core = self._core
         flags = {
-            16: True,  # S_REGRDY
+            16: self.has_transferred,  # S_REGRDY
             17: core.halted,
             18: core.sleeping and not core.halted,
             19: core.locked_up,

@@ -8,16 +8,17 @@ import pytest
 from pyocd.flash.flash import Flash
 from pyocd.target.family.flash_kinetis import Flash_Kinetis
 
-from hil.backends.base import Reason
-from hil.backends.pyocd import PyocdDevice
+from hil.backends.base import Halt, Reason
+from hil.backends.pyocd import PyocdDevice, device
 from hil.errors import ArgumentError, BuildError, DeviceLost, DeviceTimeout, TargetError, Unsupported
 from hil.target.model import Region
-from tests.boards.helpers import RAM, Bare, bare_elf, counting, running_board, target_on
+from tests.boards.helpers import RAM, TIMEOUT_S, Bare, bare_elf, counting, running_board, target_on
 
 SECTOR = 4096
 SPARE = 0x40000
 GPIO_OUT = 0x50000504
 NOWHERE = 0x70000000
+LAST_FP_COMP, ICSR, PENDSVSET = 0xE000201C, 0xE000ED04, 1 << 28
 
 
 @pytest.fixture(scope="module")
@@ -159,13 +160,47 @@ def test_a_jump_out_of_an_it_block_starts_clean(bare):
 
 
 def test_a_step_takes_no_interrupt(bare):
-    bare.set_word(0xE000ED04, 1 << 28)  # PendSV
+    bare.set_word(ICSR, PENDSVSET)
     bare.set_word(bare["trace"], 0)
     bare.enter("nops")
     bare.backend.step()
     assert (bare.register("pc"), bare.word(bare["trace"])) == (bare["nops"] + 2, 0)
     bare.go_on()
     assert bare.word(bare["trace"]) == 5
+
+
+def test_a_halt_at_a_handler_in_place_of_the_breakpoint_is_passed_over(board, monkeypatch):
+    """The Cortex-M7's erratum 3092511, staged with a comparator that the backend knows nothing of."""
+    monkeypatch.setattr(device, "_HALTING_ASTRAY", ("Cortex-M4",))
+    with PyocdDevice(target_on(board)) as backend:
+        bare, resume = Bare(backend), backend.resume
+        backend.add_breakpoint(bare["add"])
+        bare.set_word(bare["trace"], 0)
+        bare.set_word(LAST_FP_COMP, bare["pendsv"] & ~3 | 1 << 30 + bare["pendsv"] // 2 % 2 | 1)
+        bare.set_word(ICSR, PENDSVSET)
+        bare.enter("add")
+        resume()
+        monkeypatch.setattr(backend, "resume", lambda: bare.set_word(LAST_FP_COMP, 0) or resume())
+        assert backend.wait(TIMEOUT_S)
+        assert (backend.why_halted().pc, bare.word(bare["trace"])) == (bare["add"], 5)
+        backend.add_breakpoint(bare["pendsv"])
+        bare.set_word(ICSR, PENDSVSET)
+        assert bare.run("nops") == Halt(Reason.BREAKPOINT, bare["pendsv"])
+
+
+def test_a_peripheral_is_read_before_any_register_has_been(board):
+    board.power_cycle()
+    with PyocdDevice(target_on(board)) as backend:
+        assert backend.read_word(GPIO_OUT) == 0
+
+
+def test_comparators_that_are_used_again_are_counted_right(backend):
+    for addresses in ([RAM, RAM + 8], [RAM + 8]):
+        for verb in (backend.add_watchpoint, backend.remove_watchpoint):
+            for address in addresses:
+                verb(address, 4)
+    with pytest.raises(Unsupported, match="takes 5 of the core's comparators, and 4 are free"):
+        backend.add_watchpoint(RAM, 31)
 
 
 def test_a_watchpoint_covers_its_range_exactly(bare):

@@ -56,6 +56,13 @@ def test_a_build_in_ram_spares_the_flash(bench, board):
     assert (grown["erased_sectors"], grown["programmed_words"]) == (0, 0)
 
 
+def test_a_build_in_ram_outlasts_a_boot_rom_that_uses_that_ram(bench, monkeypatch):
+    code = bench.load(KERNELS, defines={"VERSION": 8}, ram=True).version.address & ~1
+    reset = PyocdDevice.reset
+    monkeypatch.setattr(PyocdDevice, "reset", lambda self: reset(self) or self.write(code, b"\0\xde"))  # udf
+    assert bench.load(KERNELS, defines={"VERSION": 9}, ram=True).version() == 9
+
+
 def test_a_build_in_ram_is_loaded_again_after_a_power_cycle(bench, board):
     fw = bench.load(KERNELS, ram=True)
     board.power_cycle()

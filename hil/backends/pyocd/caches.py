@@ -1,9 +1,9 @@
 """Keeping the probe's view of memory the same as that of a core with caches.
 
-pyOCD's accesses go past the data cache, so a read may be stale, and a dirty line may later undo a write.
-Marking them cacheable depends on the probe, and would leave new code out of the instruction side's reach.
-So the lines concerned are written back and dropped first, through the maintenance registers (Armv7-M
-Architecture Reference Manual, B2.2.7).
+An access that goes past the data cache may read stale data, and a dirty line may later undo its write. pyOCD
+marks its accesses cacheable, but a probe with block commands of its own may not pass that on, and new code
+that only the data cache holds is out of the instruction side's reach. So the lines concerned are written
+back and dropped first, through the maintenance registers, which is right either way.
 """
 
 from __future__ import annotations

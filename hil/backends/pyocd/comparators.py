@@ -59,6 +59,9 @@ class Comparators:
         if (code := self._replaced.pop(address, None)) and self._link.read(address, 2) == _BKPT:
             self._link.write(address, code)
 
+    def stops_at(self, address: int) -> bool:
+        return address in self._breakpoints or is_bkpt(self._link.read(address, 2))
+
     def hide(self, address: int, data: bytes) -> bytes:
         """What was read, without our `bkpt` instructions."""
         shown = bytearray(data)
@@ -81,7 +84,8 @@ class Comparators:
         if size <= 0:
             raise ArgumentError(f"cannot watch {size} bytes at {address:#010x}; give a positive size")
         blocks = list(self._blocks(address, size))
-        free = self._dwt.watchpoint_count - self._dwt.watchpoint_used if self._dwt else 0
+        # Not by pyOCD's `watchpoint_used`, which also counts down for a comparator that it had freed before.
+        free = self._dwt.watchpoint_count - len(self._dwt.get_watchpoints()) if self._dwt else 0
         if len(blocks) > free:
             raise Unsupported(
                 f"watching {size} bytes at {address:#010x} takes {len(blocks)} of the core's comparators, "

@@ -14,17 +14,27 @@ from typing import Any
 
 from pyocd.core.exceptions import TransferError
 from pyocd.core.target import Target as PyocdTarget
+from pyocd.coresight.core_ids import CoreArchitecture
 from pyocd.coresight.cortex_m import CortexM
 
 from hil.backends import cortex_m
 from hil.backends.pyocd.link import Link
 from hil.errors import Unsupported
 
-_RUN, _C_HALT, _C_STEP, _C_MASKINTS = 0xA05F0001, 2, 4, 8
+_DBGKEY = 0xA05F << 16
+_C_DEBUGEN, _C_HALT, _C_STEP, _C_MASKINTS = 1, 2, 4, 8
 _S_REGRDY, _S_HALT, _S_SLEEP, _S_LOCKUP, _S_RESET_ST = 1 << 16, 1 << 17, 1 << 18, 1 << 19, 1 << 25
 _WRITE_REGISTER = 1 << 16
 _CATCH_ALL = cortex_m.DEMCR_VC_FAULTS | cortex_m.DEMCR_VC_CORERESET
-_SPECIAL = 20  # the selector of CONTROL and the masks, a byte each
+_SELECTORS = range(128)  # pyOCD numbers the registers that it makes up from parts of others beyond these
+_MSPLIM_NS = 30
+#: The registers that are a byte of another: that one's name, and the shift.
+_PACKED = {
+    name + bank: ("cfbp" + bank, shift)
+    for name, shift in cortex_m.SPECIAL_SHIFTS.items()
+    for bank in ("", "_s", "_ns")
+}
+_STEP_TIMEOUT_S = 0.1
 _HALT_TIMEOUT_S = 2.0
 _RESET_TIMEOUTS_S = (0.1, 2.0)
 _LONGEST_POLL_S = 0.005
@@ -35,10 +45,9 @@ class Control:
     def __init__(self, core: Any, link: Link) -> None:
         self._core = core
         self._link = link
-        self._selectors = {
-            name: info.index for name, info in core.core_registers.by_name.items() if 0 <= info.index < 128
-        }
+        self._selectors = _selectors_of(core)
         self._values: dict[int, int] = {}
+        self._maskints = 0
         self.running = True
         #: Grows whenever the core may have run.
         self.runs = 0
@@ -69,14 +78,14 @@ class Control:
         self._link.put_word(cortex_m.DEMCR, cortex_m.DEMCR_TRCENA)
 
     def resume(self) -> None:
-        self._let_go(_RUN)
+        self._let_go(0)
 
     def step(self) -> None:
-        self._link.put_word(cortex_m.DHCSR, _RUN | _C_MASKINTS | _C_HALT)
-        self._let_go(_RUN | _C_MASKINTS | _C_STEP)
-        self.wait(0.1)  # a WFI never completes
-        self._request_halt(_C_MASKINTS)
-        self._link.put_word(cortex_m.DHCSR, _RUN | _C_HALT)
+        self._mask_interrupts(True)
+        self._let_go(_C_STEP)
+        self.wait(_STEP_TIMEOUT_S)  # a WFI never completes
+        self._request_halt()
+        self._mask_interrupts(False)
 
     def wait(self, timeout_s: float) -> bool:
         start = time.monotonic()
@@ -94,13 +103,13 @@ class Control:
     def halt(self) -> None:
         if self.running:
             self.check_status()
-            self._request_halt(0)
+            self._request_halt()
 
     def reset(self) -> None:
         """Needs a halted core. pyOCD ignores a failed reset, so PRIMASK is set, and must be found clear."""
         for timeout_s in _RESET_TIMEOUTS_S:
             if self._plain_reset:
-                self._put(_SPECIAL, 1)
+                self._put(self._selector("primask"), 1)
             self._link.flush()
             with contextlib.suppress(TransferError):  # a chip may not answer while it is in reset
                 self._core.reset_and_halt()
@@ -128,30 +137,24 @@ class Control:
             self.check_status()
 
     def has_register(self, name: str) -> bool:
-        return name in self._selectors or name in cortex_m.SPECIAL_SHIFTS
+        return _holder(name) in self._selectors
 
     def read_registers(self, names: Iterable[str]) -> dict[str, int]:
         selectors = {name: self._selector(name) for name in names}
         if self._fetch(selectors.values()):
             self._link.flush()
         values = {name: self._values[selector] for name, selector in selectors.items()}
-        return values | {
-            name: values[name] >> at & 0xFF for name, at in cortex_m.SPECIAL_SHIFTS.items() if name in values
-        }
+        return values | {name: values[name] >> _PACKED[name][1] & 0xFF for name in values if name in _PACKED}
 
     def write_registers(self, values: Mapping[str, int]) -> None:
         selectors = {name: self._selector(name) for name in values}
-        # The mode comes first, since it decides which stack pointer "sp" is.
-        if "xpsr" in values:
-            self._put(selectors["xpsr"], values["xpsr"])
-        if _SPECIAL in selectors.values():
-            special = self.read_registers(cortex_m.SPECIAL_SHIFTS) | dict(values)
-            self._put(
-                _SPECIAL, sum((special[name] & 0xFF) << at for name, at in cortex_m.SPECIAL_SHIFTS.items())
-            )
-        for name, selector in selectors.items():
-            if name != "xpsr" and selector != _SPECIAL:
-                self._put(selector, values[name] & ~int(name == "pc"))
+        # The mode and CONTROL come first, since they decide which stack pointer "sp" is.
+        for name in sorted(values, key=lambda name: (name != "xpsr", name not in _PACKED)):
+            value = values[name] & ~1 if name == "pc" else values[name]
+            if name in _PACKED:
+                holder, shift = _PACKED[name]
+                value = self.read_registers([holder])[holder] & ~(0xFF << shift) | (value & 0xFF) << shift
+            self._put(selectors[name], value)
 
     def forget_registers(self) -> None:
         self._values.clear()
@@ -159,34 +162,44 @@ class Control:
     def _selector(self, name: str) -> int:
         if not self.has_register(name):
             raise Unsupported(f"the {self._core.name} has no register called {name}")
-        return int(self._selectors.get(name, _SPECIAL))
+        return self._selectors[_holder(name)]
 
     def _fetch(self, selectors: Iterable[int]) -> bool:
         missing = [selector for selector in dict.fromkeys(selectors) if selector not in self._values]
         for selector in missing:
-            self._link.put_word(cortex_m.DCRSR, selector)
-            self.check_status()
+            self._transfer(selector)
             self._link.expect_word(cortex_m.DCRDR, functools.partial(self._values.__setitem__, selector))
         return bool(missing)
 
     def _put(self, selector: int, value: int) -> None:
         self._link.put_word(cortex_m.DCRDR, value & 0xFFFFFFFF)
-        self._link.put_word(cortex_m.DCRSR, selector | _WRITE_REGISTER)
-        self.check_status()
+        self._transfer(selector | _WRITE_REGISTER)
         if selector != self._selectors["pc"]:  # the others have aliases, and bits that do not stick
             self._values.clear()
         self._values.pop(selector, None)
 
-    def _let_go(self, dhcsr: int) -> None:
+    def _transfer(self, dcrsr: int) -> None:
+        self._link.put_word(cortex_m.DCRSR, dcrsr)
+        self._link.expect_word(cortex_m.DHCSR, self._note_transferred)
+
+    def _mask_interrupts(self, masked: bool) -> None:
+        """C_MASKINTS may change only in a write that finds the core halted and leaves it so."""
+        self._maskints = _C_MASKINTS if masked else 0
+        self._write_dhcsr(_C_HALT)
+
+    def _write_dhcsr(self, bits: int) -> None:
+        self._link.put_word(cortex_m.DHCSR, _DBGKEY | _C_DEBUGEN | self._maskints | bits)
+
+    def _let_go(self, step: int) -> None:
         if self.was_reset:
             raise self._unexpected_reset()
         self._link.put_word(cortex_m.DFSR, cortex_m.DFSR_ALL)
-        self._link.put_word(cortex_m.DHCSR, dhcsr)
+        self._write_dhcsr(step)
         self._values.clear()
         self.runs += 1
         self.running, self.was_locked_up, self.was_asleep = True, False, False
 
-    def _request_halt(self, mask: int) -> None:
+    def _request_halt(self) -> None:
         deadline = time.monotonic() + _HALT_TIMEOUT_S
         while self.running:
             if time.monotonic() > deadline:
@@ -194,7 +207,7 @@ class Control:
                     "the core does not halt: it may be held in reset, or asleep with its debug clock off; "
                     "keep that clock on with `after_reset`, or set `pyocd.connect_mode: under-reset`"
                 )
-            self._link.put_word(cortex_m.DHCSR, _RUN | _C_HALT | mask)
+            self._write_dhcsr(_C_HALT)
             self.check_status()
             self._link.flush()
         self._values.clear()
@@ -221,7 +234,10 @@ class Control:
             raise self._unexpected_reset()
         if not dhcsr & _S_HALT:
             raise self._link.lose("the halted core has started to run; is another debugger attached?")
-        if not dhcsr & _S_REGRDY:
+
+    def _note_transferred(self, dhcsr: int) -> None:
+        self._note_halted(dhcsr)
+        if not dhcsr & _S_REGRDY:  # which means nothing until the first transfer after a reset
             raise self._link.lose("the core is too slow to answer the probe; lower `pyocd.frequency`")
 
     def _unexpected_reset(self) -> Exception:
@@ -229,3 +245,19 @@ class Control:
             "an unexpected reset came while the core was halted; if the chip has a watchdog, freeze it with "
             "`after_reset` in the target file"
         )
+
+
+def _holder(name: str) -> str:
+    return _PACKED[name][0] if name in _PACKED else name
+
+
+def _selectors_of(core: Any) -> dict[str, int]:
+    """DCRSR's number for each register that the core has."""
+    found = {
+        name: info.index for name, info in core.core_registers.by_name.items() if info.index in _SELECTORS
+    }
+    if core.architecture is CoreArchitecture.ARMv8M_MAIN:
+        found.setdefault(
+            "msplim_ns", _MSPLIM_NS
+        )  # pyOCD omits it where it is the only one, without TrustZone
+    return found

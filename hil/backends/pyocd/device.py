@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,9 @@ from hil.backends.pyocd.link import Link
 from hil.backends.pyocd.session import drop_session, memory_map, open_session
 from hil.errors import ArgumentError, DeviceLost, DeviceUnavailable, HilError, TargetError
 from hil.target.model import Target
+
+#: Erratum 3092511: when a breakpoint and an exception coincide, these halt at the entry of the handler.
+_HALTING_ASTRAY = ("Cortex-M7",)
 
 
 class PyocdDevice(DebugDevice):
@@ -40,6 +44,7 @@ class PyocdDevice(DebugDevice):
         caches = Caches(core.name, self._link, self._control)
         self._link.before_access = caches.before_access
         self._flasher = Flasher(chip, self.target, self._link, self._control, caches)
+        self._may_halt_astray = core.name in _HALTING_ASTRAY
         self._halt: Halt | None = None
         self._closed = False
         try:
@@ -131,8 +136,17 @@ class PyocdDevice(DebugDevice):
             self._control.resume()
 
     def wait(self, timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
         with self._link.in_use():
-            return self._control.wait(timeout_s)
+            was_running = self._control.running
+            while self._control.wait(deadline - time.monotonic()):
+                if not (was_running and self._has_halted_astray()):
+                    return True
+                self.resume()
+                if time.monotonic() > deadline:
+                    self._link.flush()
+                    break
+            return False
 
     def halt(self) -> None:
         with self._link.in_use():
@@ -215,6 +229,14 @@ class PyocdDevice(DebugDevice):
             except ArgumentError as error:
                 raise TargetError(f"{self.target.name}: after_reset: {error}") from error
 
+    def _has_halted_astray(self) -> bool:
+        """After a halt that we did not ask for. The breakpoint is met again once the handler returns."""
+        return (
+            self._may_halt_astray
+            and bool(self._control.read_registers(["xpsr"])["xpsr"] & cortex_m.XPSR_IPSR)
+            and self.why_halted().reason is Reason.REQUEST
+        )
+
     def _find_cause(self, pc: int) -> Halt:
         control = self._control
         if control.was_reset:
@@ -229,6 +251,6 @@ class PyocdDevice(DebugDevice):
             return Halt(Reason.FAULT, pc)
         if causes & cortex_m.DFSR_DWTTRAP:
             return Halt(Reason.WATCHPOINT, pc, self._comparators.watch_hit())
-        if causes & cortex_m.DFSR_BKPT:
+        if causes & cortex_m.DFSR_BKPT and (not self._may_halt_astray or self._comparators.stops_at(pc)):
             return Halt(Reason.BREAKPOINT, pc)
         return Halt(Reason.REQUEST, pc, detail="the core was asleep" if control.was_asleep else "")

@@ -26,8 +26,8 @@ Chunk = tuple[int, bytes]
 
 _COMPARED_AT_ONCE = 4096
 _STACK_BYTES = 1024  # of an algorithm that does not say where its stack ends
-_REGISTERS = (*(f"r{n}" for n in range(13)), "lr", "pc", "xpsr", "msp", "psp", "control", "primask")
-_STACK_LIMITS = ("msplim", "msplim_s", "msplim_ns")
+_REGISTERS = (*cortex_m.GENERAL, "msp", "psp", "control", "primask")
+_STACK_LIMITS = ("msplim_s", "msplim_ns")
 
 
 @dataclass
