@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         choice = item.callspec.params.get(CHOICE_FIXTURE) if hasattr(item, "callspec") else None
         return choice and choice.label == "gdb-server" and item.originalname not in GDB_SERVER_SAMPLE
 
-    if not selection(config)._chosen:
+    if not selection(config).chosen:
         config.hook.pytest_deselected(items=[item for item in items if is_spared(item)])
         items[:] = [item for item in items if not is_spared(item)]
 

@@ -44,8 +44,13 @@ def take_lease(target: Target, crew: Crew) -> Lease:
     return lease
 
 
+def boards_of(target: Target) -> dict[str, Target]:
+    """The target's boards by their IDs, each with its own settings. An emulator has none."""
+    return {board: member for member in target.pool or [target] if (board := _identify(member))}
+
+
 def _lock_board(target: Target, crew: Crew, held: contextlib.ExitStack) -> Lease:
-    boards = {board: member for member in target.pool or [target] if (board := _identify(member))}
+    boards = boards_of(target)
     if not boards:
         return Lease(next(iter(target.pool), target))
     alive = [board for board in boards if board not in crew.dead]

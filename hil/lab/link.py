@@ -16,7 +16,7 @@ from hil.backends.base import DebugDevice, LowLevelDevice
 from hil.backends.registry import open_backend
 from hil.errors import DeviceLost, DeviceUnavailable
 from hil.lab.crew import Crew
-from hil.lab.lease import Lease, take_lease
+from hil.lab.lease import Lease, boards_of, take_lease
 from hil.target.model import PowerSettings, Target
 
 #: A pool drops a board that connects, but was lost in this many tests in a row.
@@ -92,7 +92,7 @@ class Link:
         )
 
     def _has_spare_boards(self) -> bool:
-        return len(self._target.pool) - len(self._crew.dead) > 1
+        return len(self._target.pool) > 1 and len(boards_of(self._target).keys() - self._crew.dead.keys()) > 1
 
 
 def _open_within(target: Target, duration_s: float) -> LowLevelDevice:

@@ -156,7 +156,7 @@ def _program() -> str:
         return f"pytest worker {worker}"
     script = Path(sys.argv[0] if sys.argv else "")
     name = script.parent.name if script.name == "__main__.py" else script.name
-    return name if name.strip("-c") else "python"
+    return "python" if name in ("", "-", "-c") else name
 
 
 def _user() -> str:

@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from hil.errors import DeviceLost, StaleHandle
 from hil.lab.crew import Crew
-from hil.plugin.selection import Choice
+from hil.plugin.selection import Choice, uses_target
 
 if TYPE_CHECKING:
     from hil.lab.connect import LabDevice
@@ -37,10 +38,26 @@ class Bench:
         self.crew = Crew()
         #: The devices in use: the `device` fixture's, and those from `hil_connect`.
         self.devices: list[LabDevice] = []
-        self.folder = Path()
+        #: The target of the `device` fixture, and the test that is being set up, run or torn down.
+        self.choice: Choice | None = None
+        self.item: pytest.Item | None = None
+        self._running_file: str | Path = ""
         self._idle: dict[str, LabDevice] = {}
-        self._item: pytest.Item | None = None
         self._phase: Phase | None = None
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start."""
+        return Path(self._running_file).parent
+
+    @contextlib.contextmanager
+    def working_on(self, choice: Choice) -> Iterator[None]:
+        self.choice = choice
+        try:
+            with self.crew.taking_several() if choice.several_devices else contextlib.nullcontext():
+                yield
+        finally:
+            self.choice = None
 
     @contextlib.contextmanager
     def device_for(self, choice: Choice) -> Iterator[LabDevice]:
@@ -60,25 +77,51 @@ class Bench:
         with contextlib.closing(self._open(target)) as device, self._in_use(device):
             yield device
 
+    def devices_of(self, item: pytest.Item) -> list[LabDevice]:
+        """The devices stay open between tests. A test that names none may still have asked for one."""
+        is_involved = self.devices and (uses_target(item) or any(map(_has_run_code, self.devices)))
+        return self.devices if is_involved else []
+
     def start(self, item: pytest.Item) -> None:
-        self._item, self._phase = item, None
-        self.set_folder(item.path.parent)
+        self.item, self._phase = item, None
+        self.run_in(item.path)
 
     def enter(self, phase: Phase) -> None:
         if self._phase not in (phase, Phase.TEST):
             self._phase = phase
             for device in self.devices:
                 self._freshen(device)
+            for device in self._idle.values():
+                device._begin_test(keep_state=True)  # so that a use in this test shows
 
-    def set_folder(self, folder: Path) -> None:
-        self.folder = folder
+    def check_target(self, item: pytest.Item) -> None:
+        """Fail a test that has run code on another target than the one in its name."""
+        for label, device in self._idle.items():
+            if _has_run_code(device) and self.choice and uses_target(item):
+                raise StaleHandle(
+                    f"this test is for {self.choice.label}, but used an image that was kept from {label}. "
+                    "Give the fixture that loads it a `device` argument, and do not cache it yourself; "
+                    "hil_connect gives a second device"
+                )
+
+    def take_loss(self) -> DeviceLost | None:
+        """Why a device is gone, if one is, even though the error was caught. Each loss is given once."""
+        found = None
         for device in self.devices:
-            device._folder = folder
+            found, device._session.loss = found or device._session.loss, None
+        return found
+
+    def run_in(self, file: str | Path) -> str | Path:
+        """Note the file of the test or fixture that is about to run, and return the one before."""
+        previous, self._running_file = self._running_file, file
+        for device in self.devices:
+            device._folder = self.folder
+        return previous
 
     def leave_fixture(self) -> None:
         """After a fixture's teardown, which may be part of the next test's set-up."""
-        if self._item:
-            self.set_folder(self._item.path.parent)
+        if self.item:
+            self.run_in(self.item.path)
 
     def close(self) -> None:
         while self._idle:
@@ -100,9 +143,14 @@ class Bench:
             self.devices.remove(device)
 
     def _freshen(self, device: LabDevice) -> None:
-        assert self._item
-        keep_state = self._item.get_closest_marker("hil_no_reset") is not None
-        device._begin_test(keep_state=keep_state, fixtures=getattr(self._item, "funcargs", {}))
+        assert self.item
+        keep_state = self.item.get_closest_marker("hil_no_reset") is not None
+        device._begin_test(keep_state=keep_state, fixtures=getattr(self.item, "funcargs", {}))
+
+
+def _has_run_code(device: LabDevice) -> bool:
+    """Has the current test used an image on it?"""
+    return device._image_digest is not None
 
 
 class _Waiting(logging.Handler):

@@ -87,6 +87,7 @@ def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> object:
     class Scheduling(LoadScheduling):  # type: ignore[misc]
         followers: frozenset[int] | None = None
 
+        # Every hand-out goes through this; pytest-xdist has no public say in where one ends.
         def _send_tests(self, node: Any, num: int) -> None:
             if self.followers is None:
                 self.followers = frozenset(json.loads(file.read_text()) if file.exists() else ())

@@ -1,7 +1,4 @@
-"""What a failed test leaves behind, and the line between a test's failure and the lab's.
-
-Reports carry everything that the summary needs as attributes, which pytest-xdist passes on.
-"""
+"""What a failed test shows and leaves behind: a short traceback, its console, its logs, a held device."""
 
 from __future__ import annotations
 
@@ -16,9 +13,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from hil.errors import DeviceLost, DeviceUnavailable, HilError, TargetError
+from hil.errors import HilError
 from hil.plugin.bench import bench
-from hil.plugin.selection import uses_target
+from hil.plugin.outcomes import is_lab_error
 
 if TYPE_CHECKING:
     from hil.lab.connect import LabDevice
@@ -45,42 +42,36 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("hil_debug") and config.getoption("numprocesses", None):
         raise pytest.UsageError("--hil-debug needs the terminal, which pytest-xdist's workers lack; add -n 0")
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(_Summary(), "hil-summary")
 
 
-# Outermost, so that it has the last word after xfail.
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    here = bench(item.config)
-    error = call.excinfo.value if call.excinfo else None
-    is_brief = isinstance(error, HilError) and not item.config.getoption("fulltrace")
-    if call.excinfo and is_brief:
-        _hide_our_frames(call.excinfo)
     report = yield
-    if is_brief and error and error.__cause__:  # the message has the cause, in words
+    error = _error_to_shorten(item, call)
+    if error and error.__cause__:  # the message has the cause, in words
         del getattr(report.longrepr, "chain", [])[:-1]
-    if news := here.crew.take_news():
-        report.__dict__["hil_news"] = news
-    trouble = _cause(error, DeviceLost, DeviceUnavailable)
-    if call.excinfo and (trouble or (call.when == "setup" and isinstance(error, TargetError))):
-        report.outcome = "failed"
-        report.__dict__.pop("wasxfail", None)
-        report.__dict__["hil_infrastructure"] = bool(trouble)
-        if isinstance(error, HilError) and call.when == "setup":
-            report.longrepr = call.excinfo.getrepr(style="value", chain=False)
-        elif isinstance(report.longrepr, tuple):  # a skip's reason
-            report.longrepr = f"{type(trouble).__name__}: {trouble}"
-    if call.when == "call" or trouble:
-        for device in here.devices:
-            device._link.note_test(lost=trouble is not None)
-    if report.failed and (uses_target(item) or isinstance(error, HilError)):
-        _keep_evidence(item, report, here.devices)
-        if item.config.getoption("hil_debug") and not trouble:
-            _hold(item, report, here.devices)
+    if report.failed:
+        here = bench(item.config)
+        is_ours = call.excinfo and call.excinfo.errisinstance(HilError)
+        if devices := here.devices if is_ours else here.devices_of(item):
+            _keep_evidence(item, report, devices)
+            if item.config.getoption("hil_debug") and not is_lab_error(report):
+                _hold(item, report, devices)
     return report
+
+
+# No wrapper: it must run after pytest has fetched a unittest.TestCase's error, and before that is formatted.
+@pytest.hookimpl(specname="pytest_runtest_makereport")
+def pytest_shorten_traceback(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    if call.excinfo and _error_to_shorten(item, call):
+        _hide_our_frames(call.excinfo)
+
+
+def _error_to_shorten(item: pytest.Item, call: pytest.CallInfo[None]) -> HilError | None:
+    error = call.excinfo.value if call.excinfo else None
+    return error if isinstance(error, HilError) and not item.config.getoption("fulltrace") else None
 
 
 def _hide_our_frames(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
@@ -96,22 +87,6 @@ def _hide_our_frames(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         excinfo.traceback = type(excinfo.traceback)(rest)
 
 
-def _cause(error: BaseException | None, *kinds: type[HilError]) -> BaseException | None:
-    """An error of these kinds that `error` is, groups or came from. A skip comes from what it handles."""
-    pending, seen = [error], set()
-    while pending:
-        error = pending.pop()
-        if error is None or id(error) in seen:
-            continue
-        if isinstance(error, kinds):
-            return error
-        seen.add(id(error))
-        pending += [error.__cause__, *(error.exceptions if isinstance(error, BaseExceptionGroup) else ())]
-        if isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
-            pending.append(error.__context__)
-    return None
-
-
 def _keep_evidence(item: pytest.Item, report: pytest.TestReport, devices: list[LabDevice]) -> None:
     files = {f"{report.when}-report.txt": f"{item.nodeid}\n\n{report.longreprtext}\n"}
     for number, device in enumerate(devices, 1):
@@ -122,7 +97,7 @@ def _keep_evidence(item: pytest.Item, report: pytest.TestReport, devices: list[L
             shown = cut + _printable(output[-_SHOWN_CHARACTERS:])
             report.sections.append((f"Captured console of {device.target.name}{suffix}", shown))
     try:
-        if devices and (folder := _log_folder(item)):
+        if folder := _log_folder(item):
             for name, text in files.items():
                 (folder / name).write_text(text, encoding="utf-8", errors="replace", newline="")
             report.sections.append(("hil logs", str(folder)))
@@ -156,8 +131,6 @@ def _log_folder(item: pytest.Item) -> Path | None:
 
 
 def _hold(item: pytest.Item, report: pytest.TestReport, devices: list[LabDevice]) -> None:
-    if not devices:
-        return
     capture = item.config.pluginmanager.getplugin("capturemanager")
     with contextlib.ExitStack() as held:
         if capture:
@@ -177,37 +150,3 @@ def _hold(item: pytest.Item, report: pytest.TestReport, devices: list[LabDevice]
             print("Press Enter to go on.", flush=True)
             with contextlib.suppress(OSError):  # there is no terminal
                 sys.stdin.readline()
-
-
-class _Summary:
-    """Runs where the reports are shown."""
-
-    def __init__(self) -> None:
-        self._errors = 0
-        self._news: dict[str, int] = {}
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
-        for line in getattr(report, "hil_news", ()):
-            self._news[line] = self._news.get(line, 0) + 1
-        when = report.when
-        if getattr(report, "hil_infrastructure", False):
-            self._errors += 1
-            if when == "call":
-                report.when = "setup"  # the only way to an <error> in JUnit XML
-        try:
-            return (yield)
-        finally:
-            report.when = when
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        return ("error", "E", "ERROR") if getattr(report, "hil_infrastructure", False) else None
-
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._errors or self._news:
-            terminalreporter.section("hil lab", yellow=True)
-        for line, count in self._news.items():
-            terminalreporter.line(line if count == 1 else f"{line} ({count} times)")
-        if self._errors:
-            terminalreporter.line(f"errors from a missing or lost device, not from the test: {self._errors}")

@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 @pytest.fixture(scope="session")
 def _hil_choice(request: pytest.FixtureRequest) -> Iterator[Choice]:
-    choice: Choice = getattr(request, "param", None) or selection(request.config).choice_of(
-        request._pyfuncitem
-    )
-    with bench(request.config).crew.taking_several() if choice.several_devices else contextlib.nullcontext():
+    here = bench(request.config)
+    assert here.item
+    choice: Choice = getattr(request, "param", None) or selection(request.config).choice_of(here.item)
+    with here.working_on(choice):
         yield choice
 
 
@@ -69,15 +69,15 @@ def pytest_fixture_setup(
 ) -> Generator[None, object, object]:
     here = bench(request.config)
     here.enter(Phase.TEST if fixturedef.scope == "function" else Phase.WIDER_FIXTURES)
-    outer = here.folder
     code = getattr(inspect.unwrap(fixturedef.func), "__code__", None)
-    own = Path(code.co_filename).parent if code else outer
-    here.set_folder(own)
+    if code is None:
+        return (yield)
+    outer = here.run_in(code.co_filename)
     try:
         return (yield)
     finally:
-        here.set_folder(outer)
-        request.addfinalizer(lambda: here.set_folder(own))  # the last added runs first
+        here.run_in(outer)
+        request.addfinalizer(lambda: here.run_in(code.co_filename))  # the last added runs first
 
 
 def pytest_fixture_post_finalizer(request: pytest.FixtureRequest) -> None:
@@ -86,5 +86,9 @@ def pytest_fixture_post_finalizer(request: pytest.FixtureRequest) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
-    bench(item.config).enter(Phase.TEST)
-    return (yield)
+    here = bench(item.config)
+    here.enter(Phase.TEST)
+    try:
+        return (yield)
+    finally:
+        here.check_target(item)

@@ -14,7 +14,6 @@ _MARKERS = (
     "hil_targets(*names): run on these targets only",
     "hil_no_reset: keep the device as the previous test left it",
 )
-_PROBLEM = pytest.StashKey[str]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -22,20 +21,12 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
 
 
-def pytest_itemcollected(item: pytest.Item) -> None:
-    if not any(mark.name in ("hil_requires", "hil_targets") for mark in item.iter_markers()):
-        return
-    try:
-        if reason := _reason_to_skip(item):
-            item.add_marker(pytest.mark.skip(reason=reason))
-    except TargetError as error:
-        item.stash[_PROBLEM] = str(error)
-
-
+# Before pytest looks for skip markers, and after every hook that may add ours.
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if _PROBLEM in item.stash:
-        raise TargetError(item.stash[_PROBLEM])
+    is_marked = any(mark.name in ("hil_requires", "hil_targets") for mark in item.iter_markers())
+    if is_marked and (reason := _reason_to_skip(item)):
+        item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def _reason_to_skip(item: pytest.Item) -> str | None:

@@ -7,6 +7,7 @@ reports writes the baseline, so that pytest-xdist's workers never contend for it
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
@@ -16,7 +17,6 @@ import pytest
 from hil.errors import ArgumentError
 from hil.plugin.bench import bench
 from hil.plugin.outputs import is_worker, path_option, prepare_output, runs_tests, write_output
-from hil.plugin.selection import uses_target
 
 if TYPE_CHECKING:
     from hil.checks.baseline import Baseline, Figures, Tolerance
@@ -24,8 +24,7 @@ if TYPE_CHECKING:
 
 _SHOWN_ROWS = 40
 _JUDGE: pytest.StashKey[tuple[Baseline, Tolerance]] = pytest.StashKey()
-_ROWS: pytest.StashKey[list[Row]] = pytest.StashKey()
-_TARGETS: pytest.StashKey[list[str]] = pytest.StashKey()
+_MEASURED: pytest.StashKey[Measured] = pytest.StashKey()
 
 
 class Row(TypedDict):
@@ -36,6 +35,14 @@ class Row(TypedDict):
     before: Figures | None
     regressions: list[str]
     verdict: str  # "", "new", "ok" or "regressed"
+
+
+class Measured(TypedDict):
+    """What one test measured, as it travels with its report."""
+
+    test: str
+    targets: list[str]
+    rows: list[Row]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -82,10 +89,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     try:
         result = yield
     finally:
-        devices = bench(item.config).devices if uses_target(item) else []
-        rows = item.stash[_ROWS] = list(_rows(item, devices))
-        item.stash[_TARGETS] = [device.target.name for device in devices]
-        item.user_properties += _properties(devices, rows)
+        rows = _record(item)
     if regressed := [row for row in rows if row["verdict"] == "regressed"]:
         lines = [
             f"{row['kernel']} on {row['target']}: {why}" for row in regressed for why in row["regressions"]
@@ -101,13 +105,28 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if call.when == "call" and item.stash.get(_TARGETS, None):
-        report.__dict__["hil_measured"] = (_test_id(item), item.stash[_TARGETS], item.stash[_ROWS])
+    if _MEASURED in item.stash:
+        report.__dict__["hil_measured"] = item.stash[_MEASURED]
+        del item.stash[_MEASURED]
     return report
 
 
 def rows_of(report: pytest.TestReport) -> list[Row]:
-    return getattr(report, "hil_measured", ("", (), []))[2]
+    return report.hil_measured["rows"] if hasattr(report, "hil_measured") else []
+
+
+def _record(item: pytest.Item) -> list[Row]:
+    devices = bench(item.config).devices_of(item)
+    if not devices:
+        return []
+    rows = list(_rows(item, devices))
+    item.user_properties += _device_properties(devices)
+    item.user_properties += _row_properties(rows, devices[0].target.name)
+    # A baseline also needs to know of a test that measures nothing any more.
+    if rows or _JUDGE in item.config.stash:
+        targets = list(dict.fromkeys(device.target.name for device in devices))
+        item.stash[_MEASURED] = Measured(test=_test_id(item), targets=targets, rows=rows)
+    return rows
 
 
 def _test_id(item: pytest.Item) -> str:
@@ -117,7 +136,7 @@ def _test_id(item: pytest.Item) -> str:
 
 
 def _rows(item: pytest.Item, devices: Sequence[LabDevice]) -> Iterator[Row]:
-    config, test = item.config, _test_id(item)
+    config = item.config
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
     for device in devices:
         target = device.target.name
@@ -131,30 +150,42 @@ def _rows(item: pytest.Item, devices: Sequence[LabDevice]) -> Iterator[Row]:
                 "stack_bytes": measured.stack_bytes,
                 "code_bytes": code_bytes or None,
             }
-            row = Row(
-                test=test, target=target, kernel=kernel, now=now, before=None, regressions=[], verdict=""
-            )
-            if _JUDGE in config.stash:
-                baseline, tolerance = config.stash[_JUDGE]
-                before = row["before"] = baseline.of(target, test).get(kernel)
-                if before is None:
-                    row["verdict"] = "new"
-                elif not config.getoption("hil_baseline_update"):
-                    row["regressions"] = tolerance.regressions(now, before)
-                    row["verdict"] = "regressed" if row["regressions"] else "ok"
-            yield row
+            yield _judge(config, _test_id(item), target, kernel, now)
 
 
-def _properties(devices: Sequence[LabDevice], rows: Sequence[Row]) -> Iterator[tuple[str, object]]:
+def _judge(config: pytest.Config, test: str, target: str, kernel: str, now: Figures) -> Row:
+    row = Row(test=test, target=target, kernel=kernel, now=now, before=None, regressions=[], verdict="")
+    if _JUDGE in config.stash:
+        baseline, tolerance = config.stash[_JUDGE]
+        before = row["before"] = baseline.of(target, test).get(kernel)
+        if before is None:
+            row["verdict"] = "new"
+        elif not config.getoption("hil_baseline_update"):
+            row["regressions"] = tolerance.regressions(now, before)
+            row["verdict"] = "regressed" if row["regressions"] else "ok"
+    return row
+
+
+def _device_properties(devices: Sequence[LabDevice]) -> Iterator[tuple[str, object]]:
     for number, device in enumerate(devices, 1):
         prefix = "hil" if number == 1 else f"hil.device{number}"
         probe = getattr(device._session.core.backend, "probe_id", None)
         facts = {"target": device.target.name, "probe": probe, "image": device._image_digest}
-        yield from ((f"{prefix}.{name}", value) for name, value in facts.items() if value)
+        yield from (_shared(f"{prefix}.{name}", value) for name, value in facts.items() if value)
+
+
+@functools.lru_cache
+def _shared(name: str, value: str) -> tuple[str, str]:
+    """pytest keeps each test's properties to the end, and most tests have the same ones."""
+    return name, value
+
+
+def _row_properties(rows: Sequence[Row], own_target: str) -> Iterator[tuple[str, object]]:
     for row in rows:
         now = row["now"]
-        own = row["target"] == devices[0].target.name
-        prefix = f"hil.{row['kernel']}" if own else f"hil.{row['target']}.{row['kernel']}"
+        prefix = (
+            f"hil.{row['kernel']}" if row["target"] == own_target else f"hil.{row['target']}.{row['kernel']}"
+        )
         figures = {
             now["unit"]: now["count"],
             "stack_bytes": now["stack_bytes"],
@@ -167,7 +198,7 @@ class _Summary:
     def __init__(self, baseline_to_update: Path | None) -> None:
         self._path = baseline_to_update
         self._rows: list[Row] = []
-        self._accepted: dict[str, tuple[str, list[str], list[Row]]] = {}
+        self._accepted: dict[str, Measured] = {}
         self._outcome = ""
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -202,20 +233,24 @@ class _Summary:
             return
         if new := sum(row["verdict"] == "new" for row in self._rows):
             yield f"not in the baseline, and so not compared: {new}; --hil-baseline-update adds them"
-        for test, targets, rows in self._accepted.values():
-            for target in dict.fromkeys(targets):
-                measured = {row["kernel"] for row in rows if row["target"] == target}
-                if gone := sorted(set(config.stash[_JUDGE][0].of(target, test)) - measured):
-                    yield f"{test} no longer measures {', '.join(gone)} on {target}"
+        for test, target, figures in self._accepted_figures():
+            if gone := sorted(config.stash[_JUDGE][0].of(target, test).keys() - figures.keys()):
+                yield f"{test} no longer measures {', '.join(gone)} on {target}"
+
+    def _accepted_figures(self) -> Iterator[tuple[str, str, dict[str, Figures]]]:
+        """Each test that passed, each of its targets, and what it measured there, by kernel."""
+        for measured in self._accepted.values():
+            for target in measured["targets"]:
+                rows = [row for row in measured["rows"] if row["target"] == target]
+                yield measured["test"], target, {row["kernel"]: row["now"] for row in rows}
 
     def _update(self, path: Path, root: Path) -> None:
         from hil.checks.baseline import Baseline
 
         baseline = Baseline(path)  # afresh: another run may have added its target meanwhile
-        for test, targets, rows in self._accepted.values():
-            for target in targets:
-                baseline.replace(target, test, {r["kernel"]: r["now"] for r in rows if r["target"] == target})
-        ran = {test for test, _, _ in self._accepted.values()}
+        for test, target, figures in self._accepted_figures():
+            baseline.replace(target, test, figures)
+        ran = {measured["test"] for measured in self._accepted.values()}
         baseline.save(still_exists=lambda test: test in ran or (root / test.partition("::")[0]).exists())
 
 

@@ -16,6 +16,7 @@ from hil.checks.evidence import Mismatch, Sweep, Waveform, audience
 from hil.errors import HilError, TargetError, _StoppedError
 from hil.plugin import coverage
 from hil.plugin.measurements import rows_of
+from hil.plugin.outcomes import is_lab_error
 from hil.plugin.outputs import is_worker, path_option, prepare_output, runs_tests, write_output
 from hil.plugin.selection import selection, uses_target
 
@@ -118,7 +119,7 @@ class _Page:
         result.measurements += rows_of(report)
         result.properties |= {name: str(value) for name, value in report.user_properties}
         if report.failed:
-            is_error = report.when != "call" or getattr(report, "hil_infrastructure", False)
+            is_error = report.when != "call" or is_lab_error(report)
             result.outcome = "error" if is_error and result.outcome != "failed" else "failed"
             result.fault |= extras.get("fault", False)
             result.waveforms += extras.get("waveforms", ())
@@ -161,5 +162,10 @@ class _Page:
 
 
 def _status(code: int) -> str:
-    words = {0: "passed", 1: "failed", 2: "interrupted", 5: "no tests"}
-    return words.get(int(code), "error")
+    words: dict[int, str] = {
+        pytest.ExitCode.OK: "passed",
+        pytest.ExitCode.TESTS_FAILED: "failed",
+        pytest.ExitCode.INTERRUPTED: "interrupted",
+        pytest.ExitCode.NO_TESTS_COLLECTED: "no tests",
+    }
+    return words.get(code, "error")

@@ -7,6 +7,7 @@ targets: `--target=qemu-cortex-m3` must never quietly run on the host.
 
 from __future__ import annotations
 
+import argparse
 import itertools
 import os
 from collections.abc import Generator, Iterable, Sequence
@@ -27,7 +28,7 @@ CHOICE_FIXTURE = "_hil_choice"
 
 _OPTION = "--target"
 _HELP = "a target's name or YAML file; repeat it, or use commas, to run each test on several"
-_FOREIGN_VALUES = pytest.StashKey[list[str]]()
+_TYPED_VALUES = pytest.StashKey[list[str]]()
 _SELECTION = pytest.StashKey["Selection"]()
 
 
@@ -69,7 +70,7 @@ class Selection:
         folder = next((parent for parent in test_file.parents if parent in self._defaults), None)
         if folder not in self._by_folder:
             default = self._defaults[folder] if folder else ["host"]
-            self._by_folder[folder] = self._chosen or self._find(default, self._config.rootpath)
+            self._by_folder[folder] = self.chosen or self._find(default, self._config.rootpath)
         return self._by_folder[folder]
 
     def choice_of(self, item: pytest.Item) -> Choice:
@@ -100,7 +101,7 @@ class Selection:
         from hil.target.lookup import list_targets
 
         names = [*list_targets(self.project), *itertools.chain(*self._defaults.values())]
-        return [*self._chosen, *self._find(names, self._config.rootpath), *self._from_ini()]
+        return [*self.chosen, *self._find(names, self._config.rootpath), *self._from_ini()]
 
     def find(self, name: str | Path, folder: Path) -> Target:
         """A target by name, or by a path that starts at `folder`."""
@@ -109,12 +110,13 @@ class Selection:
         return find_target(folder / os.path.expanduser(name) if is_path(name) else name, self.project)
 
     @cached_property
-    def _chosen(self) -> list[Choice]:
+    def chosen(self) -> list[Choice]:
+        """The targets that were asked for, in any way. Empty if none was."""
         config = self._config
         here = config.invocation_params.dir
         if typed := config.getoption("hil_target"):
             return self._find(_split(typed) or [""], here)
-        foreign = self._find(_split(config.stash.get(_FOREIGN_VALUES, [])), here)
+        foreign = self._find(_split(_foreign_values(config)), here)
         if any(not isinstance(choice.found, TargetError) for choice in foreign):
             return foreign
         if names := _split([os.environ.get("HIL_TARGET", "")]):
@@ -149,7 +151,9 @@ class Selection:
 
 
 def selection(config: pytest.Config) -> Selection:
-    return config.stash.setdefault(_SELECTION, Selection(config))
+    if _SELECTION not in config.stash:
+        config.stash[_SELECTION] = Selection(config)
+    return config.stash[_SELECTION]
 
 
 def uses_target(item: pytest.Item) -> bool:
@@ -170,26 +174,46 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
-    separate = [value for option, value in itertools.pairwise(args) if option == _OPTION]
-    joined = [argument.partition("=")[2] for argument in args if argument.startswith(f"{_OPTION}=")]
+    typed = early_config.stash[_TYPED_VALUES] = _typed_values(args)
     early = early_config.known_args_namespace
-    if not _is_taken(parser):
-        # Until the option exists its value passes for a test path, which would hide testpaths' conftests.
-        for value in separate:
-            if value in early.file_or_dir:
+    if not typed and not early.help:
+        return (yield)
+    # Until the option exists, a value after a space passes for a test path, and hides testpaths' conftests.
+    if set(typed) & set(early.file_or_dir) and not _is_taken(parser, args):
+        for value in typed:
+            if value in early.file_or_dir and f"{_OPTION}={value}" not in args:
                 early.file_or_dir.remove(value)
     yield
-    if _is_taken(parser):
-        early_config.stash[_FOREIGN_VALUES] = separate + joined
-    elif joined or _OPTION in args or early.help:
+    if not _is_taken(parser, args):
         parser.getgroup("hil").addoption(
             _OPTION, action="append", dest="hil_target", metavar="TARGET", help="the same as --hil-target"
         )
 
 
-def _is_taken(parser: pytest.Parser) -> bool:
-    groups = (parser._anonymous, *parser._groups)  # pytest has no public way to ask
-    return any(_OPTION in option.names() for group in groups for option in group.options)
+def _typed_values(args: Sequence[str]) -> list[str]:
+    """What the command line gives for `--target`, whoever owns that."""
+    reads_files = pytest.version_tuple >= (8, 2)
+    parser = argparse.ArgumentParser(
+        add_help=False, allow_abbrev=False, fromfile_prefix_chars="@" if reads_files else None
+    )
+    parser.add_argument(_OPTION, action="append", nargs="?", const="", default=[])
+    values: list[str] = parser.parse_known_args(args)[0].target
+    return values
+
+
+def _foreign_values(config: pytest.Config) -> list[str]:
+    """A plugin that a conftest.py names is loaded too late to see the whole command line."""
+    if _TYPED_VALUES in config.stash:
+        return config.stash[_TYPED_VALUES]
+    return _typed_values(config.invocation_params.args)
+
+
+def _is_taken(parser: pytest.Parser, args: list[str]) -> bool:
+    probe = f"{_OPTION}=host"
+    try:
+        return probe not in parser.parse_known_and_unknown_args([probe, *args])[1]
+    except pytest.UsageError:  # its owner refuses that value, or the command line is wrong anyway
+        return True
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -204,7 +228,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     needed = set(metafunc.fixturenames)
     if CHOICE_FIXTURE not in needed:
         return
-    # In a project of its own, `device` may be a parameter such as "cpu".
+    # In a project of its own, `device` may be a parameter such as "cpu". pytest has no public way to ask.
     if metafunc._calls and "device" in metafunc._calls[0].params and "hil_connect" not in needed:
         return
     choices = selection(metafunc.config).choices(metafunc.definition.path)

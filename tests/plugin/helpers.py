@@ -1,6 +1,8 @@
 """Real pytest runs in a scratch project."""
 
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,10 @@ class Project:
         ):
             self.monkeypatch.delenv(name, raising=False)
         shutil.copy(COUNTER, self.path)
+
+    def add_neighbours(self) -> None:
+        """Put the other pytest plugins that scripts/install keeps aside on the path."""
+        self.monkeypatch.setenv("PYTHONPATH", str(Path(sys.prefix, "neighbours")), prepend=os.pathsep)
 
     def save(self, name: str, text: str) -> Path:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)

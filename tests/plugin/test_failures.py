@@ -4,6 +4,8 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from tests.plugin.helpers import XDIST
 
 
@@ -42,48 +44,128 @@ def test_a_target_that_cannot_be_had_is_an_error(project):
     result.stdout.fnmatch_lines(["*no-qemu-here*", "*hil lab*", "*missing or lost device*: 2"])
 
 
+DOOMED = """
+import psutil, pytest
+
+@pytest.fixture
+def doomed(device):
+    fw = device.load("counter.c")
+    [qemu] = [child for child in psutil.Process().children() if "qemu" in child.name()]
+    qemu.kill()
+    return fw
+"""
+
+
+def junit_outcomes(file):
+    cases = ElementTree.parse(file).iter("testcase")
+    return {case.get("name"): [child.tag for child in case if child.tag != "properties"] for case in cases}
+
+
 def test_a_lost_device_is_an_error_and_never_a_failure_or_a_skip(project):
+    project.save("conftest.py", DOOMED)
     project.save(
         "test_a.py",
         """
-        import hil, psutil, pytest
-
-        @pytest.fixture
-        def doomed(device):
-            fw = device.load("counter.c")
-            [qemu] = [child for child in psutil.Process().children() if "qemu" in child.name()]
-            qemu.kill()
-            return fw
+        import contextlib, unittest, hil, pytest
 
         def test_lost(doomed):
             doomed.bump()
 
         @pytest.mark.xfail
-        def test_expected_to_fail(doomed):
+        def test_lost_and_expected_to_fail(doomed):
             doomed.bump()
 
-        def test_skips(doomed):
+        def test_lost_and_skips(doomed):
             try:
                 doomed.bump()
             except hil.HilError:
                 pytest.skip("no board today")
+
+        def test_lost_and_skips_later(doomed):
+            with contextlib.suppress(hil.HilError):
+                doomed.bump()
+            pytest.skip("no board today")
+
+        @pytest.mark.xfail
+        def test_lost_and_fails_in_its_cleanup(doomed):
+            try:
+                doomed.bump()
+            finally:
+                assert doomed.counter == 5
+
+        @pytest.fixture
+        def lost_in_teardown(doomed):
+            yield
+            doomed.bump()
+
+        @pytest.mark.xfail
+        def test_lost_in_teardown(lost_in_teardown):
+            pass
+
+        class TestUnittest(unittest.TestCase):
+            @pytest.fixture(autouse=True)
+            def _load(self, doomed):
+                self.fw = doomed
+
+            def test_lost_in_a_case(self):
+                self.fw.bump()
+
+            @unittest.expectedFailure
+            def test_lost_in_an_expected_failure(self):
+                self.fw.bump()
+
+        def test_handles_it(doomed):
+            with pytest.raises(hil.HilError):
+                doomed.crash()
+
+        def test_skips_by_itself(device):
+            pytest.skip("not today")
 
         def test_fails_by_itself(device):
             with open("runs", "a") as runs:
                 runs.write("x")
             assert device.load("counter.c").bump() == 2
 
+        @pytest.mark.xfail
+        def test_crashes_as_expected(device):
+            device.load("counter.c").crash()
+
         def test_recovered(device):
             assert device.load("counter.c").bump() == 1
         """,
     )
     result = project.run("--target=qemu-cortex-m3", "--junitxml=out.xml", *XDIST, "-n1")
-    result.assert_outcomes(errors=3, failed=1, passed=1)
-    cases = ElementTree.parse(project.path / "out.xml").iter("testcase")
-    outcomes = [[child.tag for child in case if child.tag != "properties"] for case in cases]
-    assert outcomes == [["error"]] * 3 + [["failure"], []]
-    assert "hil/backends/" not in result.stdout.str()
+    result.assert_outcomes(errors=8, failed=1, passed=2, skipped=1, xfailed=1, xpassed=1)
+    outcomes = junit_outcomes(project.path / "out.xml")
+    assert [tags for name, tags in outcomes.items() if "test_lost" in name] == [["error"]] * 8
+    assert outcomes["test_fails_by_itself[qemu-cortex-m3]"] == ["failure"]
+    assert outcomes["test_recovered[qemu-cortex-m3]"] == []
+    result.stdout.fnmatch_lines(["*hil lab*", "*test_handles_it* passed, though it lost its device*"])
     assert (project.path / "runs").read_text() == "x"
+    assert "hil/backends/" not in result.stdout.str()
+
+
+def test_a_rerun_starts_fresh_and_a_loss_that_it_gets_over_is_no_error(project):
+    project.save("conftest.py", DOOMED)
+    project.save(
+        "test_a.py",
+        """
+        counts = []
+
+        def test_lost_once(device, request):
+            counts.append(device.load("counter.c").bump())
+            if len(counts) == 1:
+                request.getfixturevalue("doomed").bump()
+            assert counts == [1, 1, 1]
+
+        def test_lost_always(doomed):
+            doomed.bump()
+        """,
+    )
+    project.add_neighbours()
+    result = project.run("--target=qemu-cortex-m3", "-p", "pytest_rerunfailures", "--reruns=2")
+    assert result.parseoutcomes() == {"passed": 1, "errors": 1, "rerun": 4}
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
 
 
 def test_debug_holds_the_device_for_a_real_gdb(project):

@@ -88,6 +88,50 @@ def test_a_device_on_demand_cannot_quietly_leave_out_a_target(project):
     result.stdout.fnmatch_lines(["*cannot run once per target*"])
 
 
+def test_an_image_that_is_kept_from_another_target_cannot_pass_for_this_one(project):
+    project.save("targets/other.yaml", "extends: host")
+    project.save(
+        "test_a.py",
+        """
+        import pytest
+
+        @pytest.fixture(scope="module")
+        def fw(request):  # pytest cannot tell that this depends on the target
+            return request.getfixturevalue("device").load("counter.c")
+
+        kept = {}
+
+        def test_from_a_fixture(device, fw):
+            assert fw.add(2, 3) == 5
+
+        def test_from_a_cache(device):
+            assert kept.setdefault("fw", device.load("counter.c")).add(2, 3) == 5
+
+        def test_its_own(device):
+            assert device.load("counter.c").add(2, 3) == 5
+        """,
+    )
+    result = project.run("--target=host,other")
+    result.assert_outcomes(passed=4, failed=2)
+    result.stdout.fnmatch_lines(["*this test is for other, but used an image that was kept from host*"] * 2)
+
+
+def test_a_device_on_demand_is_held_to_the_baseline(project):
+    test = """
+        def test_a(request):
+            request.getfixturevalue("device").load("counter.c", cflags=["{}"]).add.measure(2, 3)
+
+        def test_plain(): pass
+        """
+    options = ("--target=qemu-cortex-m3", "--hil-baseline=baseline.json")
+    project.save("test_a.py", test.format("-O2"))
+    project.run(*options, "--hil-baseline-update").assert_outcomes(passed=2)
+    project.save("test_a.py", test.format("-O0") + "# changed")
+    result = project.run(*options)
+    result.assert_outcomes(failed=1, passed=1)
+    result.stdout.fnmatch_lines(["*add on qemu-cortex-m3: *"])
+
+
 def test_hypothesis_accepts_the_fixture(project):
     project.save(
         "test_a.py",

@@ -1,7 +1,6 @@
-import sys
-from pathlib import Path
-
 import pytest
+
+from tests.plugin.helpers import XDIST
 
 USES_DEVICE = "def test_a(device): pass"
 OWNS_TARGET = "def pytest_addoption(parser): parser.addoption('--target', default='staging')"
@@ -91,9 +90,33 @@ def test_beside_a_conftest_that_owns_the_option(project):
     assert project.collect() == ["test_a[host]"]
     assert project.collect("--target", "qemu-cortex-m3") == ["test_a[qemu-cortex-m3]"]
     assert project.collect("--target=prod", "--hil-target=qemu-cortex-m0") == ["test_a[qemu-cortex-m0]"]
+    if pytest.version_tuple >= (8, 2):
+        project.save("arguments.txt", "--target=qemu-cortex-m4")
+        assert project.collect("@arguments.txt") == ["test_a[qemu-cortex-m4]"]
     misspelt = project.run("--target=qemu-cortx-m3")
     misspelt.assert_outcomes(errors=1)
     misspelt.stdout.fnmatch_lines(["*Another plugin owns --target*--hil-target*"])
+
+
+def test_named_by_a_conftest_that_owns_the_option(project):
+    project.save("conftest.py", f"pytest_plugins = ['hil.plugin']\n{OWNS_TARGET}")
+    project.save("test_a.py", USES_DEVICE)
+    result = project.pytester.runpytest_subprocess("--collect-only", "--target=qemu-cortex-m3")
+    assert "test_a[qemu-cortex-m3]" in result.stdout.str()
+
+
+@pytest.mark.parametrize("options", [(), (*XDIST, "-n1")], ids=["alone", "xdist"])
+def test_a_target_that_no_test_ran_on_is_named(project, options):
+    project.monkeypatch.setenv("HIL_TARGET", "host,qemu-cortex-m0")
+    project.save("test_a.py", "import pytest\n@pytest.mark.hil_requires('fpu')\ndef test_a(device): pass")
+    result = project.run(*options)
+    result.assert_outcomes(passed=1, skipped=1)
+    result.stdout.fnmatch_lines(["*hil lab*", "no test ran on qemu-cortex-m0: *"])
+
+
+def test_a_target_is_named_when_another_fixture_hides_the_device(project):
+    project.save("test_a.py", f"import pytest\n@pytest.fixture\ndef device(): pass\n{USES_DEVICE}")
+    project.run("--target=qemu-cortex-m3").stdout.fnmatch_lines(["no test ran on qemu-cortex-m3: *"])
 
 
 def test_beside_conftests_that_load_from_testpaths_or_late(project):
@@ -106,7 +129,7 @@ def test_beside_conftests_that_load_from_testpaths_or_late(project):
 
 
 def test_beside_pytest_embedded(project):
-    project.monkeypatch.setenv("PYTHONPATH", str(Path(sys.prefix, "neighbours")))  # see scripts/install
+    project.add_neighbours()
     project.save("test_a.py", "def test_a(device): pass\ndef test_theirs(target): assert target == 'esp32'")
     plugin = ("-p", "pytest_embedded.plugin")
     assert project.collect(*plugin, "--target=qemu-cortex-m3") == ["test_a[qemu-cortex-m3]", "test_theirs"]
@@ -119,6 +142,15 @@ def test_beside_labgrid(project):
 
 
 def test_markers(project):
+    project.save(
+        "conftest.py",
+        """
+        import pytest
+
+        def pytest_collection_modifyitems(items):
+            items[-1].add_marker(pytest.mark.hil_requires("imu"))
+        """,
+    )
     project.save("targets/mine.yaml", "extends: host\nfeatures: {can: true, imu: false}")
     project.save(
         "test_a.py",
@@ -149,13 +181,16 @@ def test_markers(project):
 
         @mark.hil_requires(["fpu"])
         def test_a_list(device): pass
+
+        def test_marked_by_a_hook(device): pass
         """,
     )
     result = project.run("-rsE", "--strict-markers")
-    result.assert_outcomes(passed=2, skipped=2, errors=4)
+    result.assert_outcomes(passed=2, skipped=3, errors=4)
     result.stdout.fnmatch_lines_random(
         [
             "SKIPPED*host lacks mve, can, imu",
+            "SKIPPED*test_a.py:*host lacks imu",
             "SKIPPED*runs only on mine, qemu-cortex-m0, not on host",
             "*feature 'fpuu'; did you mean 'fpu'*",
             "*hil_targets: there is no target 'qemu-cortx-m3'; did you mean 'qemu-cortex-m3'*",

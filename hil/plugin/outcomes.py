@@ -1,0 +1,139 @@
+"""The line between a test's failure and the lab's, and the summary of what the lab did.
+
+Reports carry everything that the summary needs as attributes, which pytest-xdist passes on.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Generator
+
+import pytest
+
+from hil.errors import DeviceLost, DeviceUnavailable, HilError, TargetError
+from hil.plugin.bench import Bench, bench
+from hil.plugin.outputs import is_worker, runs_tests
+from hil.plugin.selection import selection, uses_target
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not is_worker(config):
+        config.pluginmanager.register(_Summary(), "hil-summary")
+
+
+def is_lab_error(report: pytest.TestReport) -> bool:
+    """True if the test ended because its device was missing or lost."""
+    return report.failed and hasattr(report, "hil_lab_error")
+
+
+# Outside pytest's own wrappers, so that it has the last word after xfail.
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    here = bench(item.config)
+    error = call.excinfo.value if call.excinfo else None  # only now is a unittest.TestCase's there
+    trouble = _lab_trouble(error, is_excused=report.skipped)
+    # A loss that a fixture has caught still counts against the test.
+    loss = None if report.passed and call.when == "setup" else here.take_loss()
+    if loss and report.skipped:
+        trouble = trouble or loss
+    elif loss and report.passed:
+        here.crew.tell(f"{item.nodeid} passed, though it lost its device and caught the error: {loss}")
+    if trouble:
+        report.__dict__["hil_lab_error"] = True
+    if trouble or (call.when == "setup" and isinstance(error, TargetError)):
+        if call.excinfo and isinstance(error, HilError) and call.when == "setup":
+            report.longrepr = call.excinfo.getrepr(style="value", chain=False)
+        elif report.skipped and error is not trouble:
+            report.longrepr = f"{type(trouble).__name__}: {trouble}"
+        report.outcome = "failed"
+        report.__dict__.pop("wasxfail", None)
+    if call.when == "call" or trouble:
+        for device in here.devices_of(item):
+            device._link.note_test(lost=trouble is not None)
+    if news := here.crew.take_news():
+        report.__dict__["hil_news"] = news
+    _note_target(item, report, here)
+    return report
+
+
+def _lab_trouble(error: BaseException | None, *, is_excused: bool) -> BaseException | None:
+    """The loss or lack of a device that `error` is, groups or came from.
+
+    An error that a skip or an xfail excuses also comes from whatever was being handled when it was raised.
+    """
+    pending, seen = [error], set()
+    while pending:
+        error = pending.pop()
+        if error is None or id(error) in seen:
+            continue
+        if isinstance(error, DeviceLost | DeviceUnavailable):
+            return error
+        seen.add(id(error))
+        pending.append(error.__cause__)
+        if isinstance(error, BaseExceptionGroup):
+            pending += error.exceptions
+        if is_excused and not (isinstance(error, HilError) and error.__suppress_context__):
+            pending.append(error.__context__)
+    return None
+
+
+def _note_target(item: pytest.Item, report: pytest.TestReport, here: Bench) -> None:
+    """Say which target the test ran on, or with None that it wanted one and was skipped."""
+    if report.skipped and not hasattr(report, "wasxfail"):
+        if uses_target(item):
+            report.__dict__["hil_ran_on"] = None
+    elif report.when == "call" and here.choice and here.devices_of(item):
+        report.__dict__["hil_ran_on"] = here.choice.label
+
+
+class _Summary:
+    """Runs where the reports are shown."""
+
+    def __init__(self) -> None:
+        self._errors = 0
+        self._news: collections.Counter[str] = collections.Counter()
+        self._ran_on: set[str | None] = set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None]:
+        if hasattr(report, "hil_news"):
+            self._news.update(report.hil_news)
+        if hasattr(report, "hil_ran_on"):
+            self._ran_on.add(report.hil_ran_on)
+        when = report.when
+        if is_lab_error(report):
+            self._errors += 1
+            if when == "call":
+                report.when = "setup"  # the only way to an <error> in JUnit XML
+        try:
+            return (yield)
+        finally:
+            report.when = when
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        return ("error", "E", "ERROR") if is_lab_error(report) else None
+
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter, exitstatus: int, config: pytest.Config
+    ) -> None:
+        lines = [line if count == 1 else f"{line} ({count} times)" for line, count in self._news.items()]
+        if self._errors:
+            lines.append(f"errors from a missing or lost device, not from the test: {self._errors}")
+        if exitstatus == pytest.ExitCode.OK and (unused := self._unused_targets(config)):
+            lines.append(
+                f"no test ran on {', '.join(unused)}: each was skipped, deselected or takes no device"
+            )
+        if lines:
+            terminalreporter.section("hil lab", yellow=True)
+        for line in lines:
+            terminalreporter.line(line)
+
+    def _unused_targets(self, config: pytest.Config) -> list[str]:
+        """A standing choice, in the environment or the ini file, does not concern a run without devices."""
+        if not runs_tests(config) or not (self._ran_on or config.getoption("hil_target")):
+            return []
+        return [choice.label for choice in selection(config).chosen if choice.label not in self._ran_on]
