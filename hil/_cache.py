@@ -21,7 +21,7 @@ LIMIT_BYTES = 1 << 30
 SCRATCH_PREFIX = "job-"
 
 _LAYOUT_VERSION = "v1"
-_TRIMMED_KINDS = ("build", "symbols")
+_TRIMMED_KINDS = ("build", "symbols", "targets")
 #: HIL_CACHE_DIR may name a folder that holds other things too, and those are never removed.
 _OUR_NAMES = re.compile(rf".*[0-9a-f]{{32}}.*|{SCRATCH_PREFIX}\w{{8}}", re.DOTALL)
 _HOUR_S = 3600
@@ -30,13 +30,14 @@ _MARK_AFTER_S = 12 * _HOUR_S
 _SPARED_S = 24 * _HOUR_S
 _LOCK_TIMEOUT_S = 30
 _CHECKSUM_SIZE = 16
+_BLOCK_BYTES = 4096  # what the smallest file takes of a disk
 
 
 def cache_dir(kind: str) -> Path:
     """A writable folder for one kind of entry. If the cache is unwritable, it lasts for this process."""
     with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home directory
         folder = lasting_root() / kind
-        if not folder.is_dir():
+        if not os.path.isdir(folder):
             folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK | os.X_OK):
             return folder
@@ -111,7 +112,7 @@ def _trim(root: Path) -> None:
             with contextlib.suppress(OSError):  # a running build removes its own scratch files
                 status = path.lstat()
                 if not path.is_dir():
-                    files.append((status.st_mtime, status.st_size, path))
+                    files.append((status.st_mtime, max(status.st_size, _BLOCK_BYTES), path))
                 elif status.st_mtime < spared_since:  # left by a process that was killed
                     shutil.rmtree(path)
     excess = sum(size for _, size, _ in files) - LIMIT_BYTES

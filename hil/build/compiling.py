@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hil.build import dependencies
 from hil.build.store import Job, Product, produce
@@ -30,8 +30,7 @@ _CLANG_WRAPPER = """\
 """
 
 
-@dataclass(frozen=True)
-class Unit:
+class Unit(NamedTuple):
     """One compilation. `cwd` is where relative paths in the flags start; None if there are none."""
 
     compiler: Compiler
@@ -49,7 +48,7 @@ def compile_all(job: Job, toolchain: Toolchain, units: Sequence[Unit]) -> list[P
     """The objects, in order. The error is that of the first unit that fails."""
 
     def cached(unit: Unit) -> Product:
-        recipe = (unit, toolchain.environment, _CLANG_WRAPPER)
+        recipe = (unit, toolchain.environment)
         return produce(f"{unit.source.name}.o", recipe, lambda own: _compile(own, unit))
 
     return [job.use(product) for product in _in_parallel(cached, units)]

@@ -31,8 +31,10 @@ def note_compilation(job: Job, files: set[str], log: str, cwd: str) -> None:
     """`files` were read; `log` is what the driver printed with -v."""
     specs = re.findall(r"^Reading specs from (.+)$", log, re.MULTILINE)
     searched = [os.path.join(cwd, folder) for folder in search_path(log)]
+    if re.search(r" --?(include|imacros)\b", log):  # these start at the working directory
+        searched.append(cwd)
     job.read(os.path.join(cwd, name) for name in specs)
-    job.read([*files, *_hiding_places(files, searched, cwd), *_programs(log, cwd)])
+    job.read([*files, *_hiding_places(files, searched), *_programs(log, cwd)])
 
 
 def note_link(job: Job, rule: Path, log: str, cwd: str) -> None:
@@ -93,9 +95,9 @@ def note_embedded(job: Job, assembly: Path, folders: Sequence[str]) -> None:
     job.read(seen)
 
 
-def _hiding_places(files: set[str], searched: Sequence[str], cwd: str) -> set[str]:
+def _hiding_places(files: set[str], searched: Sequence[str]) -> set[str]:
     """Where a new header could take the place of one that was included, or answer a `__has_include`."""
-    roots = {*searched, cwd}  # -include starts at the working directory
+    roots = set(searched)
     names: set[str] = set()
     for file in files:
         text = _content(file)

@@ -64,6 +64,8 @@ def if_unchanged(recorded: Mapping[str, State]) -> dict[str, State] | None:
 def state_of(name: str, recorded: State = UNKNOWN) -> State:
     path, _, aspect = name.partition(_SEPARATOR)
     try:
+        if recorded[1] == _ABSENT[1] and not os.access(path, os.F_OK):  # the usual case, without an exception
+            return _ABSENT
         status = os.stat(path)
         if aspect == _PROGRAM:
             return "", f"{status.st_size} {status.st_mtime_ns}"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from hil.build import dependencies
 from hil.build.compiling import LANGUAGES, assemble, compile_all
@@ -20,8 +20,7 @@ _CXX_PREFIXES = ("_Z", "__cxa_", "__gxx_")
 _UNDEFINED = re.compile(r"undefined reference to `(?:__real_)?([^'(]+)")
 
 
-@dataclass
-class Frame:
+class Frame(NamedTuple):
     """What is linked around the user's objects."""
 
     flags: list[str | Path]
@@ -32,8 +31,7 @@ class Frame:
     check: Callable[[Path], None] = lambda _: None
 
 
-@dataclass(frozen=True)
-class _Extras:
+class _Extras(NamedTuple):
     """Unused things to keep."""
 
     inline_functions: bool
@@ -57,7 +55,7 @@ def build(job: Job, sources: Sources, frame: Frame) -> Path:
         except DoesNotFit:
             if not sources.is_cortex_m:
                 raise
-        return _Link(job, sources, frame, replace(extras, constants=False)).run()
+        return _Link(job, sources, frame, extras._replace(constants=False)).run()
 
     *generous, last = [_Extras(functions, members) for members in whole for functions in inline]
     for extras in generous:
@@ -85,8 +83,8 @@ class _Link:
     def __init__(self, job: Job, sources: Sources, frame: Frame, extras: _Extras) -> None:
         if not extras.constants:
             script = job.write("keep.ld", KEEP_ALL_BUT_CONSTANTS)
-            frame = replace(
-                frame, after=[*frame.after, "-Wl,--gc-sections,--no-export-dynamic", "-T", script]
+            frame = frame._replace(
+                after=[*frame.after, "-Wl,--gc-sections,--no-export-dynamic", "-T", script]
             )
         self._job, self._sources, self._frame, self._extras = job, sources, frame, extras
         self._driver = sources.toolchain.driver

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from hil.build import scripts
@@ -23,16 +22,6 @@ OWN_FLAGS = (
     f"-I{RUNTIME / 'include'}",
 )
 FIT_ADVICE = "give it more room with `scratch` in the target file"
-
-
-def produce_linked(name: str, recipe: object, make: Callable[[Job], Path]) -> Path:
-    """This package writes the flags and scripts, so its code is an input too."""
-
-    def make_and_note(job: Job) -> Path:
-        job.read(Path(__file__).parent.glob("*.py"))
-        return make(job)
-
-    return produce(name, (recipe, str(RUNTIME)), make_and_note).path
 
 
 def fixed_address_flags(job: Job, code: Region, script: str) -> list[str | Path]:
@@ -87,4 +76,4 @@ def _link_bare(target: Target, sources: list[Path], code: Region, data: Region) 
         code,
         data,
     )
-    return produce_linked("runtime.elf", recipe, make)
+    return produce("runtime.elf", recipe, make).path

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from hil.build.compiling import LANGUAGES, RUNTIME, Unit
 from hil.build.toolchain import Toolchain, cpu_flags, find_toolchain
@@ -30,15 +31,17 @@ _GCC_KEEP = (
 )
 # Each of these lets a caller rely on what the callee's body does.
 _GCC_OPAQUE = (
-    *(
-        "-fno-inline",
-        "-fno-partial-inlining",
-        "-fno-ipa-cp",
-        "-fno-ipa-bit-cp",
-        "-fno-ipa-vrp",
-        "-fno-ipa-sra",
-    ),
-    *("-fno-ipa-pure-const", "-fno-ipa-reference", "-fno-ipa-ra", "-fno-ipa-pta", "-fno-ipa-stack-alignment"),
+    "-fno-inline",
+    "-fno-partial-inlining",
+    "-fno-ipa-cp",
+    "-fno-ipa-bit-cp",
+    "-fno-ipa-vrp",
+    "-fno-ipa-sra",
+    "-fno-ipa-pure-const",
+    "-fno-ipa-reference",
+    "-fno-ipa-ra",
+    "-fno-ipa-pta",
+    "-fno-ipa-stack-alignment",
 )
 
 
@@ -52,8 +55,7 @@ class Options:
     mocks: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class Sources:
+class Sources(NamedTuple):
     """Everything about a build but its place. The repr is part of the recipe."""
 
     toolchain: Toolchain

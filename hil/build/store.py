@@ -10,6 +10,7 @@ A *recipe* says how something is made: the command, but not what the files hold.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
@@ -23,7 +24,6 @@ from hil._cache import SCRATCH_PREFIX, cache_dir, load_entry, mark_used, save_en
 from hil.build.inputs import UNKNOWN, State, changed_since, digest_of, hash_file, if_unchanged, state_of
 from hil.build.toolchain import BuildAborted
 
-_FORMAT = 2
 _PRODUCTS_KEPT = 4
 _LONGEST_STEM = 40
 
@@ -81,8 +81,8 @@ def produce(name: str, recipe: object, make: Callable[[Job], Path]) -> Product:
 
     `name` shows in the product's file name, and so in the linker's messages.
     """
-    key = hashlib.sha256(ascii((_FORMAT, recipe)).encode()).hexdigest()[:32]
     try:
+        key = hashlib.sha256(ascii((_code_version(), recipe)).encode()).hexdigest()[:32]
         folder = cache_dir("build")
         entry = folder / f"{key}.entry"
         records = [_Record(*record) for record in json.loads(load_entry(entry) or b"[]")]
@@ -97,6 +97,14 @@ def produce(name: str, recipe: object, make: Callable[[Job], Path]) -> Product:
         ) from error
     save_entry(entry, json.dumps([record, *records][:_PRODUCTS_KEPT]).encode())
     return Product(folder / record.file, record.inputs)
+
+
+@functools.cache
+def _code_version() -> tuple[str, str]:
+    """This package writes the flags, the scripts and the entries, and finds its C files beside itself."""
+    package = Path(__file__).parent
+    code = b"".join(file.read_bytes() for file in sorted(package.glob("*.py")))
+    return str(package), hashlib.sha256(code).hexdigest()
 
 
 def _reuse(entry: Path, records: list[_Record]) -> Product | None:

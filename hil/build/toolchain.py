@@ -13,7 +13,6 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,8 +51,7 @@ class Output(NamedTuple):
     messages: str  # standard error
 
 
-@dataclass(frozen=True)
-class Compiler:
+class Compiler(NamedTuple):
     """A compiler driver. Its repr changes when it is replaced, so it can be part of a recipe."""
 
     path: str
@@ -77,15 +75,13 @@ class Compiler:
         return [folder for folder in found if folder not in (own, own + "-fixed")]
 
 
-@dataclass(frozen=True)
-class Toolchain:
+class Toolchain(NamedTuple):
     compiler: Compiler  # for the user's sources
     driver: Compiler  # links, and compiles ours
     environment: tuple[str | None, ...]
 
 
-@dataclass(frozen=True)
-class Symbol:
+class Symbol(NamedTuple):
     """A line of `nm`."""
 
     name: str

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hil.abi.layout import align_up
-from hil.build.image import Options, build_module
+from hil.build.image import Options
+from hil.build.module import build_module
 from hil.build.placement import Placement
 from hil.device.binding import Binding
 from hil.device.firmware import Firmware

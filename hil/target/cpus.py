@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hil.target.scalars import keyword, suggestion
 
@@ -13,8 +13,7 @@ FEATURES = frozenset({"cortex-m", "host", "fpu", "fpu-double", "dsp", "mve", "mp
 _DOUBLE_FPUS = ("fpv5-d16", "auto")
 
 
-@dataclass(frozen=True)
-class Cpu:
+class Cpu(NamedTuple):
     name: str  # as GCC's -mcpu spells it
     architecture: str
     base_features: tuple[str, ...]

@@ -7,23 +7,18 @@ shares its node, but counts at its expanded size and depth, so a walk over the r
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
-
-import yaml
+from typing import NamedTuple
 
 from hil.errors import TargetError
+from hil.target.events import Event, read_events
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000
 MAX_DEPTH = 32
 
-# libyaml is faster, and accepts the tabs that YAML allows between tokens.
-_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
-
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     """A YAML value. In a mapping, `line` is the line of its key."""
 
     value: str | list[Node] | dict[str, Node]
@@ -54,35 +49,18 @@ def read_document(path: Path) -> Node:
         raise TargetError(f"{path}: cannot be read: {error.strerror}") from error
     if len(data) > MAX_BYTES:
         raise TargetError(f"{path}: a target file may have at most {MAX_BYTES >> 20} MiB; is this one?")
-    try:
-        return _Composer(path, yaml.parse(data, _LOADER)).document()
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, error) from error
-    except yaml.reader.ReaderError as error:
-        line = data.count(b"\n", 0, error.position) + 1
-        raise TargetError(f"{path}:{line}: this is not text ({error.reason}); save it as UTF-8") from error
-    except UnicodeError as error:
-        raise TargetError(f"{path}: a tag is not valid text ({error}); remove it") from error
-
-
-def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> TargetError:
-    line = error.problem_mark.line + 1 if error.problem_mark else 1
-    context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-    return TargetError(
-        f"{path}:{line}: this is not valid YAML: {error.problem}{context}; indent with spaces, not tabs; "
-        "put a space (not a no-break one) after each ':', and 'single quotes' around special characters"
-    )
+    return _Composer(path, read_events(path, data)).document()
 
 
 class _Composer:
-    def __init__(self, path: Path, events: Iterator[yaml.Event]) -> None:
+    def __init__(self, path: Path, events: Iterator[Event]) -> None:
         self._path = path
         self._events = events
         self._anchors: dict[str, Node] = {}
         self._values = 0
 
     def document(self) -> Node:
-        nodes = (self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent))
+        nodes = (self._node(event, 0) for event in self._events)
         documents = (node for node in nodes if not node.is_blank)
         first = next(documents, None)
         if first is None:
@@ -91,26 +69,22 @@ class _Composer:
             raise second.error("a second YAML document starts here; give each target its own file")
         return first
 
-    def _node(self, event: yaml.Event, depth: int) -> Node:
-        assert isinstance(event, yaml.NodeEvent) and event.start_mark
-        node = Node("", self._path, event.start_mark.line + 1)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
+    def _node(self, event: Event, depth: int) -> Node:
+        node = Node(event.value, self._path, event.line, event.plain)
+        if event.kind == "alias":
+            if event.anchor is None or event.anchor not in self._anchors:
                 raise node.error(f"the alias *{event.anchor} has no complete &{event.anchor} above it")
-            node = replace(self._anchors[event.anchor], line=node.line)
+            node = self._anchors[event.anchor]._replace(line=node.line)
             self._count(node, depth)
             return node
         self._count(node, depth)
-        if getattr(event, "tag", None) not in (None, "tag:yaml.org,2002:str"):
+        if event.tag not in (None, "tag:yaml.org,2002:str"):
             raise node.error("YAML tags are not supported; put 'quotes' around text that starts with '!'")
-        if isinstance(event, yaml.ScalarEvent):
-            node = replace(node, value=event.value, plain=event.implicit[0])
-        else:
+        if event.kind != "scalar":
             before = self._values
             children = list(self._children(depth + 1))
-            node = replace(
-                node,
-                value=_mapping(children) if isinstance(event, yaml.MappingStartEvent) else children,
+            node = node._replace(
+                value=_mapping(children) if event.kind == "mapping" else children,
                 weight=self._values - before + 1,
                 depth=1 + max((child.depth for child in children), default=0),
             )
@@ -119,7 +93,7 @@ class _Composer:
         return node
 
     def _children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+        while (event := next(self._events)).kind != "end":
             yield self._node(event, depth)
 
     def _count(self, node: Node, depth: int) -> None:
@@ -137,7 +111,7 @@ def _mapping(children: list[Node]) -> dict[str, Node]:
             raise key.error("a key must be a name, not a list or a mapping")
         if first := entries.get(key.value):
             raise key.error(f"'{key.value}' is repeated; it is also on line {first.line}. Keep one of them")
-        entries[key.value] = replace(value, line=key.line)
+        entries[key.value] = value._replace(line=key.line)
     if merged := entries.pop("<<", None):
         for source in merged.value if isinstance(merged.value, list) else [merged]:
             if not isinstance(source.value, dict):

@@ -107,9 +107,7 @@ class Target:
     name: str
     backend: str
     cpu: str  # "cortex-m3"; on the host "x86_64" or "aarch64"
-    architecture: (
-        str  # armv6-m, armv7-m, armv7e-m, armv8-m.base, armv8-m.main, armv8.1-m.main, x86_64, aarch64
-    )
+    architecture: str  # as GCC's -march spells it, such as "armv7e-m"; on the host, the same as `cpu`
     memory: Mapping[str, Region]  # "ram", "flash" and any others; empty until a backend supplies it
     features: frozenset[str] = frozenset()
     fpu: str | None = None  # GCC's -mfpu name; "auto" where -mcpu implies it
@@ -120,9 +118,7 @@ class Target:
     pyocd: PyocdSettings = PyocdSettings()
     gdb: GdbSettings = GdbSettings()
     serial: SerialSettings | None = None
-    options: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # the section named after a third party's backend
+    options: Mapping[str, Any] = field(default_factory=dict)  # the section of a third party's backend
     path: Path | None = None
     description: str = ""
     svd: Path | None = None  # the peripherals' registers, where the backend has no description of them

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from hil.target import scalars
 from hil.target.cpus import find_cpu
@@ -68,8 +67,8 @@ def _defines(node: Node, key: str) -> Section:
             name, equals, value = text(item, key).partition("=")
             if name in macros:
                 raise item.error(f"'{name}' is repeated in {key}. Keep one of them")
-            macros[name] = replace(item, value=value, plain=not equals)
-        node = replace(node, value=macros, plain=False)
+            macros[name] = item._replace(value=value, plain=not equals)
+        node = node._replace(value=macros, plain=False)
     found: Section = mapping(_macro)(node, key)
     return found
 
@@ -89,11 +88,11 @@ def _macro(name: str, node: Node, key: str) -> str | None:
 def _write(node: Node, key: str) -> tuple[int, int]:
     """`{address: A, value: V}`, `[A, V]` or `A: V`."""
     if isinstance(node.value, list) and len(node.value) == 2:
-        node = replace(node, value=dict(zip(("address", "value"), node.value, strict=True)))
+        node = node._replace(value=dict(zip(("address", "value"), node.value, strict=True)))
     elif isinstance(node.value, dict) and len(node.value) == 1:
         [(where, value)] = node.value.items()
         if where[:1].isdigit():
-            node = replace(node, value={"address": replace(node, value=where), "value": value})
+            node = node._replace(value={"address": node._replace(value=where), "value": value})
     if isinstance(node.value, dict):
         readers = {"address": scalar(scalars.address), "value": scalar(scalars.word)}
         write = Section().merged(section(readers)(node, key))
@@ -118,7 +117,7 @@ def _command(node: Node, key: str) -> tuple[str, ...]:
         raise node.error(f"{key} has no value; give it one, or remove the line")
     if isinstance(node.value, str) and {"&&", "||", "|", ";", ">"} & set(command):
         raise node.error(f"{key} runs without a shell; write it like [sh, -c, 'first && second']")
-    return (program(replace(node, value=command[0], plain=False), key), *command[1:])
+    return (program(node._replace(value=command[0], plain=False), key), *command[1:])
 
 
 def _baud(value: str) -> int:

@@ -5,7 +5,8 @@ import dataclasses
 
 from hil.backends.host import HostDevice
 from hil.backends.qemu import QemuDevice
-from hil.build.image import Options, build_image, build_module
+from hil.build.image import Options, build_image
+from hil.build.module import build_module
 from hil.build.placement import Placement
 from hil.symbols.elf import ElfFile
 from hil.target.lookup import find_target

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from hil.build import store
+from hil.build.image import build_host_program
 from hil.errors import BuildError
 from tests.build.helpers import M3, build, target_named, value_of, write
 
@@ -126,16 +127,20 @@ def test_a_replaced_compiler_builds_again(tmp_path):
         assert value_of(build(target_named("host", compiler=str(compiler)), files), "v") == value
 
 
-@pytest.mark.parametrize(
-    ("pattern", "junk"), [("*.entry", b'[[1, 2, {"a": 3}]]'), ("*.entry", b"\xff"), ("*.[eo]*", b"x")]
-)
-def test_a_damaged_cache_heals(project, cache, pattern, junk):
+def test_a_damaged_cache_heals(project, cache):
+    def truncated(data):
+        return data[: len(data) // 2]
+
+    def flipped(data):
+        return data[:-40] + bytes([data[-40] ^ 1]) + data[-39:]
+
     first = project()
-    damaged = list(cache.rglob(pattern))
-    assert damaged
-    for file in damaged:
-        file.write_bytes(junk)
-    assert project().digest == first.digest
+    for pattern, damage in [("*.entry", flipped), ("*.[eo]*", truncated), ("*.elf", flipped), ("*.elf", len)]:
+        damaged = list(cache.rglob(pattern))
+        assert damaged
+        for file in damaged:
+            file.write_bytes(bytes(damage(file.read_bytes())))  # of a length, that many zeros
+        assert project().digest == first.digest
 
 
 def test_a_cache_that_cannot_be_written_is_passed_over(project, cache):
@@ -153,6 +158,13 @@ def test_a_full_disk_is_a_build_error_and_leaves_nothing_behind(project, cache, 
             project()
     assert not list(cache.rglob("job-*"))
     assert value_of(project(), "v") == 1
+
+
+def test_a_compiler_that_cannot_write_is_told_from_one_that_finds_fault(tmp_path):
+    (compiler,) = write(tmp_path, {"my-gcc": '#!/bin/sh\necho "int v;" | gcc -xc -S - -o - >/dev/full\n'})
+    compiler.chmod(0o755)
+    with pytest.raises(BuildError, match="No space left on device.*HIL_CACHE_DIR"):
+        build(target_named("host", compiler=str(compiler)), write(tmp_path, "int v;"))
 
 
 def test_concurrent_cold_builds_agree(project, cache):
@@ -176,3 +188,31 @@ def test_a_killed_compiler_does_not_leave_a_lesser_image(tmp_path):
     with pytest.raises(BuildError, match="exit status -9"):
         build(target, files)
     assert build(target, files).symbol("unused")
+
+
+def test_a_program_that_has_lost_its_mode_runs_again(tmp_path):
+    files = write(tmp_path, "int main(void) { return 7; }")
+    build_host_program(target_named("host"), files).chmod(0o644)
+    assert subprocess.run([build_host_program(target_named("host"), files)]).returncode == 7
+
+
+@pytest.mark.parametrize("name", ["host", "host+clang"])
+def test_odd_names_everywhere(tmp_path, monkeypatch, name):
+    odd = "-@a 'b\"$c#d,é測\udce9"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / odd))
+    for value in (1, 2):
+        (source,) = write(Path(odd), {f"{odd}.c": "#include <v.h>\nint v = V;", "v.h": f"#define V {value}"})
+        assert value_of(build(target_named(name), [source], include=[Path(odd)]), "v") == value
+
+
+def test_a_warm_run_imports_none_of_the_slow_libraries(tmp_path):
+    script = (
+        "import sys, pathlib; from hil.build.image import *; from hil.target.lookup import find_target;"
+        "build_host_program(find_target('host'), [pathlib.Path(sys.argv[1])]);"
+        "print(*{'yaml', 'filelock', 'concurrent.futures'} & sys.modules.keys())"
+    )
+    command = [sys.executable, "-c", script, *write(tmp_path, "int main(void) { return 0; }")]
+    cold, warm = (subprocess.check_output(command, text=True).split() for _ in range(2))
+    assert "concurrent.futures" in cold
+    assert warm == []

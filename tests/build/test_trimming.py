@@ -10,7 +10,7 @@ from hil import _cache
 from hil.build.store import produce
 
 DAY_S = 24 * 3600
-SIZE = 10_000
+SIZE = 100_000
 
 
 @pytest.fixture

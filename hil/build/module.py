@@ -1,0 +1,144 @@
+"""More code, linked against the symbols of firmware that is already on the device."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hil.build import linking, scripts
+from hil.build.compiling import assemble
+from hil.build.glue import compile_glue, fit_check, script_flags, target_traits
+from hil.build.placement import Placement
+from hil.build.runtime import fixed_address_flags
+from hil.build.sources import Options, Sources, describe
+from hil.build.store import Job, produce
+from hil.build.toolchain import Symbol, list_symbols
+from hil.errors import BuildError
+from hil.target.model import Target
+
+if TYPE_CHECKING:
+    from hil.symbols.elf import ElfFile, ElfSymbol
+
+_THUMB_BIT = 1
+_HEAP_FUNCTIONS = ("_sbrk", "sbrk", "malloc", "_malloc_r")
+_LINKABLE_NAME = re.compile(r"[A-Za-z_][\w$]*")
+#: Every module has its own.
+_NOT_SHARED = re.compile(
+    r"hil_(module_init|set_up_libc|constructors\w*|code_\w+|data_\w+|thread_pointer)|__aeabi_read_tp"
+    r"|__(heap|exidx)_(start|end)|__dso_handle|__TMC_END__|__bss_start|_edata|_end|_init|_fini|_DYNAMIC"
+    r"|_GLOBAL_OFFSET_TABLE_"
+)
+
+
+def build_module(
+    target: Target,
+    files: Sequence[Path],
+    options: Options,
+    placement: Placement,
+    against: Sequence[ElfFile],
+    pull: Sequence[str] = (),
+) -> Path:
+    """More code beside the files in `against`, of which the last wins a name that several have.
+
+    It takes their floating-point convention. `pull` names library functions to link in. Call
+    `hil_module_init` once it is loaded.
+    """
+    conventions = {elf.float_abi for elf in against}
+    float_abi = next((abi for abi in ("hard", "softfp", "soft") if abi in conventions), None)
+    sources = describe(target, files, options, float_abi)
+    for name in pull:
+        if not _LINKABLE_NAME.fullmatch(name):
+            raise BuildError(f"{name!r} is not the name of a C function")
+
+    name = sources.files[0].stem if sources.files else "library"
+    digests = [elf.digest for elf in against]
+    recipe = ("module", sources, placement, target_traits(target), digests, tuple(pull))
+    return produce(
+        f"{name}.elf", recipe, lambda job: _Module(job, target, sources, placement, against, pull).make()
+    ).path
+
+
+class _Module:
+    def __init__(
+        self,
+        job: Job,
+        target: Target,
+        sources: Sources,
+        placement: Placement,
+        against: Sequence[ElfFile],
+        pull: Sequence[str],
+    ) -> None:
+        self._job, self._target, self._sources, self._placement = job, target, sources, placement
+        self._against, self._pull = against, pull
+        self._driver = sources.toolchain.driver
+        self._known = {name: symbol for name, symbol in _exports(against).items() if name not in pull}
+
+    def make(self) -> Path:
+        elf = self._link_for_cortex_m() if self._target.is_cortex_m else self._link_for_host()
+        # What is left is the module's own, so nobody takes an import for a definition without a type.
+        imported = [symbol.name for symbol in list_symbols(self._driver, elf) if self._is_import(symbol)]
+        linking.rename_symbols(self._job, self._sources, elf, {}, imported)
+        return elf
+
+    def _is_import(self, symbol: Symbol) -> bool:
+        known = self._known.get(symbol.name)
+        return known is not None and symbol.value | _THUMB_BIT == known.address | _THUMB_BIT
+
+    def _link_for_cortex_m(self) -> Path:
+        needs_heap = self._known.keys().isdisjoint(_HEAP_FUNCTIONS) or _lacks_heap(self._against)
+        if needs_heap:
+            self._known.pop("_sbrk", None)
+        flags = script_flags(self._job, scripts.module_script(self._target, self._placement, needs_heap))
+        imports = assemble(self._job, self._driver, self._sources.abi_flags, "imports", _imports(self._known))
+        return self._link(flags, ["constructors.c", "libc.c", "traps.S"], before=[imports])
+
+    def _link_for_host(self) -> Path:
+        glue = ["module_linux.c"] if "abort" in self._known else ["module_linux.c", "traps.S"]
+        addresses = {name: symbol.address for name, symbol in self._known.items()}
+
+        def link(overriding: Collection[str]) -> Path:
+            script = scripts.host_script(addresses, overriding)
+            return self._link(fixed_address_flags(self._job, self._placement.code, script), glue)
+
+        elf = link(())
+        # As in one link, the module's weak definitions give way to the image's.
+        weak = {symbol.name for symbol in list_symbols(self._driver, elf) if symbol.letter in "WVu"}
+        return link(weak) if weak & addresses.keys() else elf
+
+    def _link(self, flags: list[str | Path], glue: list[str], before: Sequence[Path] = ()) -> Path:
+        after = compile_glue(self._job, self._target, self._sources, self._placement, glue)
+        frame = linking.Frame(flags, before, after, self._pull, fit_check(self._sources, self._placement))
+        return linking.build(self._job, self._sources, frame)
+
+
+def _exports(against: Sequence[ElfFile]) -> dict[str, ElfSymbol]:
+    """Globals, and the statics whose name is unique."""
+    symbols = [
+        symbol
+        for elf in against
+        for symbol in elf.symbols
+        if _LINKABLE_NAME.fullmatch(symbol.name) and not _NOT_SHARED.fullmatch(symbol.name)
+    ]
+    statics = [symbol for symbol in symbols if not symbol.is_global and symbol.kind != "other"]
+    counts = Counter(symbol.name for symbol in statics)
+    unique = [symbol for symbol in statics if counts[symbol.name] == 1]
+    return {symbol.name: symbol for symbol in (*unique, *(symbol for symbol in symbols if symbol.is_global))}
+
+
+def _lacks_heap(against: Sequence[ElfFile]) -> bool:
+    """An image of ours that does not use malloc has our `_sbrk`, but nothing behind it."""
+    ours = any(elf.symbol("hil_reset") for elf in against)
+    return ours and not any(elf.symbol(name) for elf in against for name in ("malloc", "_malloc_r"))
+
+
+def _imports(known: dict[str, ElfSymbol]) -> str:
+    """Weak, so that the module's own definitions win; defined, so that no library member is linked again."""
+    lines = []
+    for name, symbol in known.items():
+        kind = "function" if symbol.kind == "function" else "object"
+        lines += [f"#undef {name}"] * (name != "defined")
+        lines.append(f".weak {name}; .type {name}, %{kind}; .set {name}, {symbol.address:#x}")
+    return "\n".join(lines) + "\n"

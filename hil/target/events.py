@@ -1,0 +1,80 @@
+"""The bytes of a YAML file as a flat series of events.
+
+Importing PyYAML takes several times longer than all else in reading a target, so the events are cached,
+by the file's content.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from hil._cache import cache_dir, load_entry, save_entry
+from hil.errors import TargetError
+
+_FORMAT = 1  # of a cached Event
+
+Kind = Literal["scalar", "alias", "list", "mapping", "end"]
+
+
+class Event(NamedTuple):
+    kind: Kind
+    line: int
+    anchor: str | None
+    tag: str | None
+    value: str
+    plain: bool  # a scalar without quotes
+
+
+def read_events(path: Path, data: bytes) -> Iterator[Event]:
+    """Lazily, so that the reader can stop at its limits. `path` is for the messages."""
+    entry = None
+    with contextlib.suppress(OSError):
+        entry = cache_dir("targets") / f"{hashlib.sha256(data).hexdigest()}.{_FORMAT}.entry"
+    if entry and (saved := load_entry(entry)):
+        yield from map(Event._make, json.loads(saved))
+        return
+    events = []
+    for event in _parse(path, data):
+        events.append(event)
+        yield event
+    if entry:
+        save_entry(entry, json.dumps(events).encode())
+
+
+def _parse(path: Path, data: bytes) -> Iterator[Event]:
+    import yaml
+
+    kinds: dict[type, Kind] = {
+        yaml.ScalarEvent: "scalar",
+        yaml.AliasEvent: "alias",
+        yaml.SequenceStartEvent: "list",
+        yaml.MappingStartEvent: "mapping",
+        yaml.SequenceEndEvent: "end",
+        yaml.MappingEndEvent: "end",
+    }
+    try:
+        # libyaml is faster, and accepts the tabs that YAML allows between tokens.
+        for event in yaml.parse(data, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+            if (kind := kinds.get(type(event))) and event.start_mark:
+                anchor, tag = getattr(event, "anchor", None), getattr(event, "tag", None)
+                value, plain = (
+                    (event.value, event.implicit[0]) if isinstance(event, yaml.ScalarEvent) else ("", False)
+                )
+                yield Event(kind, event.start_mark.line + 1, anchor, tag, value, plain)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise TargetError(
+            f"{path}:{line}: this is not valid YAML: {error.problem}{context}; indent with spaces, not tabs; "
+            "put a space (not a no-break one) after each ':', and 'single quotes' around special characters"
+        ) from error
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise TargetError(f"{path}:{line}: this is not text ({error.reason}); save it as UTF-8") from error
+    except UnicodeError as error:
+        raise TargetError(f"{path}: a tag is not valid text ({error}); remove it") from error
