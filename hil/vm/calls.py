@@ -1,9 +1,10 @@
-"""Code for calling C kernels, with the checks that an ordinary call makes."""
+"""Code for calls: of other programs, and of C kernels with the checks that an ordinary call makes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from hil.abi.values import check_elements, compatible
 from hil.symbols import types as c
@@ -13,12 +14,24 @@ from hil.vm.bytecode import Import, Shown, Slot
 from hil.vm.diagnostics import Mistake, as_mistake
 from hil.vm.emitter import Emitter
 from hil.vm.expressions import Expressions
-from hil.vm.inference import STRING, Types
+from hil.vm.inference import STRING, Callee, Types
 from hil.vm.opcodes import Op
-from hil.vm.types import Array, Scalar, Struct
+from hil.vm.rules import annotated_type, assignable
+from hil.vm.types import Array, Scalar, Struct, Type
 
 
-def positions(call: ir.Call, names: Sequence[str | None], what: str, variadic: bool = False) -> list[int]:
+class Compiled(Protocol):
+    """What a caller needs of a routine."""
+
+    out: Emitter
+    written: set[str]
+
+
+#: Compiles a program for given kernel and pointer arguments.
+Specialise = Callable[[ir.Function, Mapping[str, Callee], Mapping[str, Type]], Compiled]
+
+
+def _positions(call: ir.Call, names: Sequence[str | None], what: str, variadic: bool = False) -> list[int]:
     """For each argument as written, the parameter that it is for."""
     order = list(range(len(call.arguments) - len(call.names)))
     for name in call.names:
@@ -30,7 +43,7 @@ def positions(call: ir.Call, names: Sequence[str | None], what: str, variadic: b
     return order
 
 
-def in_order(call: ir.Call, order: list[int], values: Expressions, types: Types) -> list[ir.Expr]:
+def _in_order(call: ir.Call, order: list[int], values: Expressions, types: Types) -> list[ir.Expr]:
     """The arguments by position. Those that move are computed first, in the order written."""
     arguments = list(call.arguments)
     if order != sorted(order):
@@ -45,19 +58,52 @@ def _computed(expr: ir.Expr, values: Expressions, types: Types) -> ir.Expr:
 
 
 @dataclass
+class ProgramCalls:
+    out: Emitter
+    types: Types
+    values: Expressions
+    written: set[str]
+    specialise: Specialise
+
+    def call(self, call: ir.Call, function: ir.Function) -> None:
+        order = _positions(call, list(function.parameters), f"{function.name}()")
+        arguments = _in_order(call, order, self.values, self.types)
+        kernels, given = {}, {}
+        for (name, annotation), argument in zip(function.parameters.items(), arguments, strict=True):
+            type, given[name] = annotated_type(annotation, name), self.types.of(argument)
+            if type == t.kernel:
+                kernels[name] = self.types.callee(argument)
+            elif assignable(given[name], type, declared=True) or _both_integers(given[name], type):
+                with self.out.at(message=(Shown(f"{name} of {function.name}()"),)):
+                    self.values.push_as(argument, type, exact=True)
+            else:
+                raise Mistake(f"{name} of {function.name}() is {type}, which does not take {given[name]}")
+        pointers = {name: type for name, type in given.items() if type == t.pointer}
+        callee = self.specialise(function, kernels, pointers)
+        for name, type in given.items():
+            if name in callee.written and isinstance(type, Array):
+                self.written |= type.roots
+        self.out.emit(Op.CALL, None, callee.out.start)
+
+
+def _both_integers(a: Type, b: Type) -> bool:
+    return all(isinstance(each, Scalar) and each.kind in "iu" for each in (a, b))
+
+
+@dataclass
 class KernelCalls:
     out: Emitter
     types: Types
     values: Expressions
-    mark_written: Callable[[Array], None]
+    written: set[str]
 
     def call(self, call: ir.Call, target: ir.Expr) -> None:
         name, signature = self.types.callee(target)
         what = f"{target.name}()" if isinstance(target, ir.Var) else "the kernel"
         parameters = signature.parameters
         is_open = signature.variadic and signature.fixed_count in (None, len(parameters))
-        order = positions(call, [each.name for each in parameters], what, is_open)
-        arguments = in_order(call, order, self.values, self.types)
+        order = _positions(call, [each.name for each in parameters], what, is_open)
+        arguments = _in_order(call, order, self.values, self.types)
         inputs: list[Scalar] = []
         for index, (parameter, argument) in enumerate(zip(parameters, arguments, strict=False)):
             self._argument(argument, parameter.type, f"{parameter.name or f'argument {index + 1}'} of {what}")
@@ -125,7 +171,7 @@ class KernelCalls:
 
     def _address(self, expr: ir.Expr, type: Array, writable: bool) -> None:
         if writable:
-            self.mark_written(type)
+            self.written |= type.roots
         self.values.push(expr)
         self.out.emit(Op.ADDRESS, type.element)
 

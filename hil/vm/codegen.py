@@ -12,7 +12,8 @@ from hil.vm import types as t
 from hil.vm.bytecode import MAX_COUNT, Bytecode, Parameter
 from hil.vm.diagnostics import Mistake, located
 from hil.vm.emitter import Tables
-from hil.vm.inference import Callee, annotated_type
+from hil.vm.inference import Callee
+from hil.vm.rules import annotated_type
 from hil.vm.statements import Generator
 from hil.vm.types import Array, Type
 
@@ -67,7 +68,7 @@ class _Compilation:
             Parameter(
                 name,
                 type,
-                None if type == t.kernel else entry.slots(name)[0],
+                None if type == t.kernel else entry.variables.slots(name)[0],
                 name in entry.written,
                 cvalues.describe(c_types[name]) if name in c_types else "",
             )

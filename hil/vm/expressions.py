@@ -15,8 +15,9 @@ from hil.vm.affine import constant
 from hil.vm.bytecode import MAX_COUNT, Slot
 from hil.vm.diagnostics import Mistake
 from hil.vm.emitter import Emitter, Label, cell_types
-from hil.vm.inference import Held, Types, lane_count, number
+from hil.vm.inference import Held, Types
 from hil.vm.opcodes import TYPE_CODES, Op, Relation
+from hil.vm.rules import lane_count, number
 from hil.vm.types import Array, Scalar, Struct, Type, Vector
 
 _EITHER = {"min": Op.MINIMUM, "max": Op.MAXIMUM}

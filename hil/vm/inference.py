@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hil.errors import ProgramError
 from hil.symbols.types import CType, FunctionType, VoidType
@@ -17,13 +17,21 @@ from hil.vm import cvalues, ir
 from hil.vm import types as t
 from hil.vm.affine import constant, distance
 from hil.vm.diagnostics import Mistake, located
+from hil.vm.rules import (
+    COMPARISONS,
+    annotated_type,
+    either,
+    join,
+    lane_count,
+    number,
+    operand_type,
+    shaped,
+    unary_type,
+)
 from hil.vm.types import Array, Scalar, Struct, Type, Vector
 
-MAX_LANES = 64
 STRING = "<string>"  # the root of every string constant
-ARITHMETIC = ("+", "-", "*", "/", "//", "%", "min", "max")
-BITWISE = ("&", "|", "^", "<<", ">>")
-COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+SCRATCH = "<scratch>"  # how the root of a scratch array begins
 
 
 class Callee(NamedTuple):
@@ -39,86 +47,8 @@ class Held(ir.Expr):
     slots: tuple[int, ...]
 
 
-def annotated_type(annotation: Any, what: str) -> Type:
-    """The type that an annotation stands for."""
-    if annotation is None or annotation is type(None):
-        return t.NONE
-    if isinstance(annotation, Scalar | Array | t.Special):
-        return annotation
-    if annotation is bool:
-        return t.boolean
-    if isinstance(annotation, type) and issubclass(annotation, t.KernelBase):
-        return t.kernel
-    if isinstance(annotation, type) and issubclass(annotation, t.PointerBase):
-        return t.pointer
-    raise Mistake(
-        f"{what} is annotated {getattr(annotation, '__name__', annotation)}; use hil.i8 to hil.u64, hil.f32, "
-        "hil.f64, bool, an array such as hil.i32[:], hil.Kernel or hil.Pointer"
-    )
-
-
 def scratch_root(statement: ir.Allocate) -> str:
-    return f"<scratch {id(statement)}>"
-
-
-def number(type: Type) -> Scalar:
-    """The type of a number, or of a vector's lanes."""
-    if isinstance(type, Array) and type.length is None:
-        raise Mistake(f"an array ({type}) is not a number; index it, or take a slice of constant length")
-    element = type.element if isinstance(type, Array | Vector) else type
-    if not isinstance(element, Scalar) or element.kind == "p":
-        raise Mistake(f"expected a number, not {'a call that returns nothing' if type == t.NONE else type}")
-    return element
-
-
-def lane_count(*types: Type) -> int | None:
-    """None if all of `types` are scalars."""
-    counts = {each.lanes for each in types if isinstance(each, Vector)}
-    for array in (each for each in types if isinstance(each, Array)):
-        number(array)
-        counts.add(array.length or 0)
-    if len(counts) > 1:
-        raise Mistake(f"vectors of {' and '.join(map(str, sorted(counts)))} lanes do not go together")
-    return counts.pop() if counts else None
-
-
-def shaped(element: Scalar, lanes: int | None) -> Type:
-    if lanes is None:
-        return element
-    if not isinstance(lanes, int) or not 1 <= lanes <= MAX_LANES:
-        raise Mistake(f"a vector has 1 to {MAX_LANES} lanes, not {lanes}; use a loop")
-    return Vector(element, lanes)
-
-
-def operand_type(op: str, left: Scalar, right: Scalar) -> Scalar:
-    """The type in which a binary operation is done, and so that of its result."""
-    type = t.promote(left, right)
-    if op not in ARITHMETIC + BITWISE:
-        raise Mistake(f"there is no operator {op!r}")
-    if op in BITWISE and type.kind == "f":
-        raise Mistake(f"{op} needs integers of a common type, not {left} and {right}; cast one of them")
-    if op == "/" and type.kind != "f":
-        return t.FLOAT if type.weak else t.f64
-    if type.kind != "b" or op in ("&", "|", "^", "min", "max"):
-        return type
-    if type.weak:
-        return t.INT
-    if op == "-":
-        raise Mistake("NumPy does not subtract bools; use ^, or cast them")
-    return type if op in ("+", "*") else t.i8
-
-
-def join(a: Type, b: Type) -> Type:
-    """The type that can stand for either. Where there is none, `a`: the generator then reports `b`."""
-    if isinstance(a, Array) and isinstance(b, Array):
-        return Array(a.element, a.length if a.length == b.length else None, a.roots | b.roots)
-    if isinstance(a, Vector) and isinstance(b, Vector):
-        return Vector(t.promote(a.element, b.element), a.lanes)
-    if isinstance(a, Scalar) and isinstance(b, Scalar):
-        if "p" in (a.kind, b.kind):
-            return b if a == b and a.target is None else a
-        return t.promote(a, b)
-    return a
+    return f"{SCRATCH}{id(statement)}"
 
 
 class Types:
@@ -207,7 +137,7 @@ class Types:
                 return shaped(operand_type(op, number(a), number(b)), lane_count(a, b))
             case ir.Unary(op, value):
                 a = self.of(value)
-                return shaped(_unary_type(op, number(a)), lane_count(a))
+                return shaped(unary_type(op, number(a)), lane_count(a))
             case ir.Compare(op, left, right):
                 a, b = self.of(left), self.of(right)
                 if op not in COMPARISONS:
@@ -216,7 +146,7 @@ class Types:
                     return t.BOOL
                 return shaped(t.BOOL if t.promote(number(a), number(b)).weak else t.boolean, lane_count(a, b))
             case ir.And(left, right) | ir.Or(left, right):
-                return self._either(self.of(left), self.of(right))
+                return either(self.of(left), self.of(right))
             case ir.Not():
                 return t.BOOL
             case ir.Cast(Scalar(kind="b" | "i" | "u" | "f") as type, value):
@@ -227,7 +157,7 @@ class Types:
             case ir.Select(condition, then, otherwise):
                 test, a, b = self.of(condition), self.of(then), self.of(otherwise)
                 if lane_count(test) is None:
-                    return self._either(a, b)
+                    return either(a, b)
                 return shaped(t.promote(number(a), number(b)), lane_count(test, a, b))
             case ir.Ramp(base, stride, lanes):
                 return shaped(operand_type("+", self.scalar(base), self.scalar(stride)), lanes)
@@ -297,12 +227,6 @@ class Types:
         )
         return replace(whole, length=distance(start, stop))
 
-    @staticmethod
-    def _either(a: Type, b: Type) -> Type:
-        if a == b and isinstance(a, Scalar | Array | Struct):
-            return join(a, b)
-        return shaped(t.promote(number(a), number(b)), lane_count(a, b))
-
 
 def _details(variables: Mapping[str, Type]) -> dict[str, object]:
     return {name: vars(type) for name, type in variables.items()}
@@ -321,13 +245,3 @@ def _constant_type(expr: ir.Const) -> Type:
         case bool() | int() | float() if expr.type is None:
             return t.FLOAT if isinstance(expr.value, float) else t.BOOL if type(expr.value) is bool else t.INT
     raise Mistake(f"{expr!r} is not a valid constant")
-
-
-def _unary_type(op: str, type: Scalar) -> Scalar:
-    if op not in ("+", "-", "~", "abs"):
-        raise Mistake(f"there is no operator {op!r}")
-    if type == t.BOOL:
-        return t.INT
-    if (op == "~" and type.kind == "f") or (op in "+-" and type.kind == "b"):
-        raise Mistake(f"unary {op} is not defined for {type}")
-    return type

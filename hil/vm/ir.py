@@ -298,7 +298,7 @@ def _nodes(value: object) -> Iterator[Node]:
         yield value
 
 
-def _children(node: Node) -> Iterator[Node]:
+def children(node: Node) -> Iterator[Node]:
     return _nodes([getattr(node, each.name) for each in fields(node)])
 
 
@@ -308,4 +308,4 @@ def walk(node: Node) -> Iterator[Node]:
     while pending:
         node = pending.pop()
         yield node
-        pending += reversed(list(_children(node)))
+        pending += reversed(list(children(node)))

@@ -12,9 +12,9 @@ import numpy as np
 from hil.vm import ir
 from hil.vm import types as t
 from hil.vm.diagnostics import Mistake, located
-from hil.vm.inference import annotated_type
 from hil.vm.python_expressions import ExpressionReader, binary, element_type, outside_subset
 from hil.vm.python_scope import Scope
+from hil.vm.rules import annotated_type
 
 
 @contextmanager
