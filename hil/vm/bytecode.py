@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -83,6 +83,12 @@ class Bytecode:
     def name(self) -> str:
         return self.routines[-1].name
 
+    @property
+    def _kernel_names(self) -> set[str]:
+        """Those that it calls, and those whose address it takes."""
+        pointed_to = {slot.initial for slot in self.slots if isinstance(slot.initial, str)}
+        return {each.kernel for each in self.imports} | pointed_to
+
     @cached_property
     def _stack_cells(self) -> int:
         from hil.vm.verifier import verify
@@ -129,13 +135,14 @@ def _listing(code: Bytecode) -> Iterator[str]:
     for index, (instruction, site) in enumerate(zip(code.instructions, code.sites, strict=True)):
         if index in starts:
             yield f"{starts[index].name}:"
-        if shown != (shown := (site.line, site.labels)) and (site.text or site.labels):
+        if shown != (site.line, site.labels) and (site.text or site.labels):
             yield f"  ; {site.line}: {site.text}" + "".join(f"  [{label}]" for label in site.labels)
+        shown = site.line, site.labels
         name = instruction.op.name.lower() + (f".{instruction.type}" if instruction.type else "")
-        yield f"  {index:4}  {name:18} {_argument(code, instruction)}".rstrip()
+        yield f"  {index:4}  {name:18} {_argument(code, instruction, starts)}".rstrip()
 
 
-def _argument(code: Bytecode, instruction: Instruction) -> str:
+def _argument(code: Bytecode, instruction: Instruction, starts: Mapping[int, Routine]) -> str:
     argument = instruction.argument
     match instruction.op.spec.argument:
         case "":
@@ -151,5 +158,5 @@ def _argument(code: Bytecode, instruction: Instruction) -> str:
     if instruction.op is Op.KERNEL:
         return code.imports[argument].kernel
     if instruction.op is Op.CALL:
-        return next(routine.name for routine in code.routines if routine.start == argument)
+        return starts[argument].name
     return str(argument)

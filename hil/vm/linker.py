@@ -109,11 +109,8 @@ class Linked:
         self.code = code
         self._kernels = kernels
         stack_cells = code._stack_cells + _SPARE_CELLS
-        named = {each.kernel for each in code.imports} | {
-            s.initial for s in code.slots if type(s.initial) is str
-        }
         try:
-            if not named <= set(kernels):
+            if code._kernel_names - set(kernels):
                 raise Mistake("it calls a kernel that is not among its parameters")
             self._calls = [_Call(each, kernels[each.kernel], convention) for each in code.imports]
         except Mistake as mistake:
@@ -138,13 +135,11 @@ class Linked:
         at = code_address + _INSTRUCTION.size * (entry + 1)
         parts = [HEADER.pack(0, 0, Status.RUNNING, at, code_address, entry, *places, workspace_bytes & -8, 0)]
         for index, (_, _, initial) in enumerate(code.slots):
-            if isinstance(initial, str):
-                initial = self._kernels[initial].address
-            parts.append(
-                (cells[index] if isinstance(initial, bytes) else cells.get(index, initial)).to_bytes(
-                    8, "little"
-                )
-            )
+            if index in cells or isinstance(initial, bytes):
+                cell = cells[index]
+            else:
+                cell = self._kernels[initial].address if isinstance(initial, str) else initial
+            parts.append(cell.to_bytes(CELL_BYTES, "little"))
         for op, type, argument in code.instructions:
             parts.append(_INSTRUCTION.pack(op.value, TYPE_CODES[type] if type else 0, argument))
         parts += [(address + offset).to_bytes(4, "little") for offset in self._call_offsets]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from hil.vm.linker import Linked, Outcome
 from hil.vm.opcodes import TYPES, Op, Status
 from hil.vm.types import Scalar
 
+_HUGE_WIDTH = re.compile(r"\d{5}")  # in a format, which would fill memory with padding
 _SYMBOLS = {
     Op.ADD: "+",
     Op.SUBTRACT: "-",
@@ -69,9 +71,10 @@ class Stopped:
 
     def _unwind(self, linked: Linked, address: int) -> Iterator[tuple[ProgramFrame, Site]]:
         index = self._outcome.instruction
-        for routine in self._code.routines:
-            inside = [each for each in self._code.routines if each.start <= index][-1:] == [routine]
-            if inside and index < len(self._code.sites):
+        routines = self._code.routines
+        ends = [routine.start for routine in routines[1:]] + [len(self._code.sites)]
+        for routine, end in zip(routines, ends, strict=True):  # a caller comes after what it calls
+            if routine.start <= index < end:
                 site = self._code.sites[index]
                 yield ProgramFrame(routine.name, site.file, site.line), site
                 index = -1 if routine.link is None else linked.before(address, self._cells[routine.link])
@@ -83,7 +86,7 @@ class Stopped:
         type = None if shown.slot is None else self._code.slots[shown.slot].type
         if shown.slot is None or not isinstance(type, Scalar):
             return ""
-        if shown.spec:
+        if shown.spec and not _HUGE_WIDTH.search(shown.spec):
             try:
                 return format(from_cell(self._cells[shown.slot], type), shown.spec)
             except (ValueError, OverflowError):

@@ -38,10 +38,7 @@ def _plain(value: Any) -> Any:
 
 def save(code: Bytecode) -> bytes:
     kernels = {parameter.name for parameter in code.parameters if parameter.type == t.kernel}
-    used = {each.kernel for each in code.imports} | {
-        s.initial for s in code.slots if isinstance(s.initial, str)
-    }
-    if used - kernels:
+    if code._kernel_names - kernels:
         raise ProgramError(
             f"{code.name} uses a kernel from its enclosing scope, which cannot be saved; make it a parameter"
         )

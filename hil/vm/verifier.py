@@ -6,6 +6,8 @@ there is no recursion, and the deepest stack is known. Kernels and C pointers ar
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 from hil.errors import ProgramError
 from hil.vm import types as t
 from hil.vm.bytecode import MAX_COUNT, Bytecode, Routine, Slot, from_cell, signed_argument, to_cell
@@ -13,6 +15,9 @@ from hil.vm.opcodes import TYPE_CODES, TYPES, Instruction, Op, Relation
 from hil.vm.types import Array, CellType, Scalar
 
 Stack = tuple[CellType, ...]
+
+#: The depth of the stack, summed over all instructions. It bounds the verifier's time and memory.
+MAX_TOTAL_CELLS = 1 << 24
 
 _OUTCOMES = Relation.LESS | Relation.EQUAL | Relation.GREATER
 _RELATIONS = {
@@ -30,17 +35,29 @@ def _require(condition: object, problem: str) -> None:
         raise _Damage(problem)
 
 
+@dataclass
+class _Verified:
+    """The routines so far, and the deepest stack of each, by their first instruction."""
+
+    routines: dict[int, Routine] = field(default_factory=dict)
+    depths: dict[int, int] = field(default_factory=dict)
+    total_cells: int = 0
+
+
 def verify(code: Bytecode) -> int:
     """Raise ProgramError unless `code` is safe to run. Returns the greatest depth of its stack, in cells."""
+    if not isinstance(code, Bytecode):
+        raise ProgramError(f"verify() takes Bytecode, not {type(code).__name__}; use program.compile()")
+    earlier = _Verified()
     try:
         _check_tables(code)
-        depths: dict[int, int] = {}
         ends = [routine.start for routine in code.routines[1:]] + [len(code.instructions)]
         for routine, end in zip(code.routines, ends, strict=True):
-            depths[routine.start] = _RoutineCheck(code, routine, end, depths).run()
+            earlier.depths[routine.start] = _RoutineCheck(code, routine, end, earlier).run()
+            earlier.routines[routine.start] = routine
     except _Damage as damage:
         raise ProgramError(f"the bytecode is damaged: {damage}; compile the program again") from None
-    return depths[code.routines[-1].start]
+    return earlier.depths[code.routines[-1].start]
 
 
 def _is_value(type: object) -> bool:
@@ -60,7 +77,10 @@ def _check_tables(code: Bytecode) -> None:
     _require(links[-1] is None and len(set(links)) == len(links), "routines share a return address")
     for routine in code.routines:
         types = (*routine.parameters, routine.result or t.INT)
-        _require(all(map(_is_value, types)), f"{routine.name} has a bad signature")
+        _require(
+            all(map(_is_value, types)) and isinstance(types[-1], Scalar),
+            f"{routine.name} has a bad signature",
+        )
     for slot in code.slots:
         _require(_slot_is_sound(slot), f"the slot {slot.name} has a bad type or value")
     _require(len({each.name for each in code.parameters}) == len(code.parameters), "parameters share a name")
@@ -70,8 +90,10 @@ def _check_tables(code: Bytecode) -> None:
             _require(found == parameter.type and _is_value(found), f"{parameter.name} has a bad slot")
     for wanted in code.imports:
         _require(all(map(_is_value, wanted.inputs + wanted.outputs)), f"{wanted.kernel} has a bad signature")
-        _require(0 <= wanted.extras <= len(wanted.inputs), f"{wanted.kernel} has a bad signature")
-    for site in set(code.sites):
+        _require(
+            0 <= wanted.extras <= len(wanted.inputs) <= MAX_COUNT, f"{wanted.kernel} has a bad signature"
+        )
+    for site in {id(site): site for site in code.sites}.values():  # hashing would read a site at each use
         for shown in site.variables + site.message:
             _require(shown.slot is None or isinstance(_slot(code, shown.slot).type, Scalar), "a bad message")
 
@@ -100,7 +122,7 @@ def _slot(code: Bytecode, index: int | None) -> Slot:
 
 def _matches(found: CellType, wanted: CellType | str) -> bool:
     if not isinstance(wanted, str):
-        return found == wanted
+        return found is wanted or found == wanted
     if wanted == "any":
         return found != t.LINK
     if not isinstance(found, Scalar):
@@ -109,7 +131,7 @@ def _matches(found: CellType, wanted: CellType | str) -> bool:
 
 
 class _RoutineCheck:
-    def __init__(self, code: Bytecode, routine: Routine, end: int, earlier: dict[int, int]) -> None:
+    def __init__(self, code: Bytecode, routine: Routine, end: int, earlier: _Verified) -> None:
         self._code = code
         self._routine = routine
         self._end = end
@@ -129,8 +151,8 @@ class _RoutineCheck:
                     self._depth = max(self._depth, len(stack), len(stacks[index]))
                     if target not in stacks:
                         pending.append(target)
-                    other = stacks.setdefault(target, stack)
-                    _require(other == stack, f"{target} is reached with both {list(other)} and {list(stack)}")
+                    if (other := stacks.setdefault(target, stack)) != stack:
+                        raise _Damage(f"{target} is reached with both {list(other)} and {list(stack)}")
             except _Damage as damage:
                 raise _Damage(f"instruction {index}: {damage}") from None
         unreached = set(range(start, self._end)) - set(stacks)
@@ -142,11 +164,11 @@ class _RoutineCheck:
         op, argument = instruction.op, instruction.argument
         pops, pushes = self._effect(instruction)
         kept = len(stack) - len(pops)
-        _require(
-            kept >= 0 and all(map(_matches, stack[kept:], pops)),
-            f"{op.name.lower()} needs {list(pops)}, and the stack holds {list(stack)}",
-        )
+        if kept < 0 or not all(map(_matches, stack[kept:], pops)):
+            raise _Damage(f"{op.name.lower()} needs {list(pops)}, and the stack holds {list(stack)}")
         after = (*stack[:kept], *pushes)
+        self._earlier.total_cells += len(after)
+        _require(self._earlier.total_cells <= MAX_TOTAL_CELLS, "its stack is too deep for so much code")
         match op:
             case Op.RETURN | Op.HALT:
                 _require(not after and (op is Op.HALT) == (self._routine.link is None), "a bad return")
@@ -162,7 +184,7 @@ class _RoutineCheck:
                 _require(following and following[0].op is Op.JUMP, "no jump follows")
                 return [(index + 1, after), (index + 2, stack)]
             case Op.CALL:
-                self._depth = max(self._depth, kept + self._earlier[argument])
+                self._depth = max(self._depth, kept + self._earlier.depths[argument])
         return [(index + 1, after)]
 
     def _effect(self, instruction: Instruction) -> tuple[tuple[CellType | str, ...], Stack]:
@@ -175,7 +197,7 @@ class _RoutineCheck:
         named = self._check_argument(instruction)
         match op:
             case Op.CALL:
-                callee = next(routine for routine in self._code.routines if routine.start == argument)
+                callee = self._earlier.routines[argument]
                 return callee.parameters, (callee.result,) if callee.result else ()
             case Op.KERNEL:
                 return self._code.imports[argument].inputs, self._code.imports[argument].outputs
@@ -219,7 +241,7 @@ class _RoutineCheck:
             case "relation":
                 _require(not argument & ~_RELATIONS[op].value, f"there is no relation {argument}")
             case "function":
-                _require(argument in self._earlier, f"no earlier routine starts at {argument}")
+                _require(argument in self._earlier.routines, f"no earlier routine starts at {argument}")
             case "import":
                 _require(argument < len(code.imports), f"there is no kernel {argument}")
         return None

@@ -5,6 +5,8 @@ import struct
 import subprocess
 from pathlib import Path
 
+import numpy as np
+
 from hil.abi.conventions import convention_for
 from hil.vm import Program
 from hil.vm.bytecode import from_cell, to_cell
@@ -52,15 +54,18 @@ class Native:
         linked = Linked(code, {}, convention_for(platform.machine(), "soft"))
         workspace_bytes = 1024 if code.workspace_bytes is None else min(code.workspace_bytes, 4096)
         cells, arrays, address = {}, [], ORIGIN + linked.size + workspace_bytes
-        for parameter, value in zip(code.parameters, args, strict=True):
-            if isinstance(parameter.type, Array):
+        given = [(each.slot, each.type, value) for each, value in zip(code.parameters, args, strict=True)]
+        for index, (_, type, text) in enumerate(code.slots):
+            if isinstance(text, bytes):
+                given.append((index, type, np.frombuffer(bytearray(text), np.uint8)))
+        for slot, type, value in given:
+            if isinstance(type, Array):
                 address = (address + GAP) & -8
-                cells[parameter.slot] = array_cell(address, len(value))
+                cells[slot] = array_cell(address, len(value))
                 arrays.append((address, value))
                 address += value.nbytes
-            elif parameter.type != kernel:
-                cells[parameter.slot] = to_cell(value, parameter.type)
-        cells |= {i: 0 for i, slot in enumerate(code.slots) if isinstance(slot.initial, bytes)}
+            elif type != kernel:
+                cells[slot] = to_cell(value, type)
         body = linked.encode(ORIGIN, cells, workspace_bytes).ljust(linked.size + workspace_bytes, b"\0")
         body = self._exchange(body, arrays, limit_ms)
         outcome = linked.outcome(ORIGIN, body)

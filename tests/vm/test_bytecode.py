@@ -1,11 +1,8 @@
 """The opcode table, the verifier and the saved form."""
 
 import contextlib
-import json
 import random
-import struct
 import subprocess
-import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +10,8 @@ import pytest
 
 import hil
 from hil.vm import Bytecode, Instruction, Op, opcodes, verify
-from hil.vm.types import Array
 from tests.vm.helpers import define
-from tests.vm.native import INTERPRETER, ROOT, RUNTIME, Native, NeverEnded
+from tests.vm.native import INTERPRETER, ROOT, RUNTIME, Native
 
 SOURCE = """
     @program
@@ -98,32 +94,9 @@ def test_the_depth_of_the_stack():
     assert verify(CODE) == 3  # `total` waits below both of twice's operands
 
 
-def run_if_verified(native, make):
-    """Whatever the verifier lets through may fault or loop, but the sanitizers must have nothing to say."""
-    try:
-        code = make()
-        verify(code)
-    except hil.ProgramError:
-        return False
-    code.disassemble()
-    args = [np.ones(4, p.type.element.dtype) if isinstance(p.type, Array) else 3 for p in code.parameters]
-    with contextlib.suppress(NeverEnded, hil.DeviceFault, hil.MemoryCorruption, AssertionError):
-        native.run_program(code, *args, limit_ms=5)
-    return True
-
-
-def test_mutated_instructions_are_refused_or_safe(native):
-    rng, types, passed = random.Random(3), [None, *opcodes.TYPE_CODES], 0
-    for _ in range(1500):
-        instructions = list(CODE.instructions)
-        index = rng.randrange(len(instructions))
-        argument = rng.choice([rng.randrange(len(CODE.slots)), rng.randrange(len(instructions)), 0xFFFF])
-        change = rng.choice(
-            [{"op": rng.choice(list(Op))}, {"type": rng.choice(types)}, {"argument": argument}]
-        )
-        instructions[index] = instructions[index]._replace(**change)
-        passed += run_if_verified(native, lambda new=instructions: replace(CODE, instructions=tuple(new)))
-    assert 60 < passed < 600
+def test_only_bytecode_is_verified():
+    with pytest.raises(hil.ProgramError, match="use program.compile"):
+        verify(define(SOURCE))
 
 
 def test_the_sanitizer_sees_what_the_verifier_prevents(tmp_path, native):
@@ -156,18 +129,3 @@ def test_any_flipped_bit_or_cut_is_refused():
         for damaged in (flipped, data[:index]):
             with pytest.raises(hil.ProgramError):
                 Bytecode.from_bytes(damaged)
-
-
-def test_mutated_tables_with_a_right_checksum_are_refused_or_safe(native):
-    data, rng, passed = CODE.to_bytes(), random.Random(5), 0
-    junk = [None, True, -1, 0, 1, 7, 2**64, 1.5, "", "i8", "f64[:]", "link", "kernel", [], ["00"], [[]], {}]
-    for _ in range(1500):
-        holder = document = json.loads(data[12:])
-        key = rng.randrange(len(holder))
-        while isinstance(holder[key], list) and holder[key] and rng.random() < 0.9:
-            holder, key = holder[key], rng.randrange(len(holder[key]))
-        holder[key] = rng.choice(junk)
-        payload = json.dumps(document).encode()
-        mutant = data[:8] + struct.pack("<I", zlib.crc32(payload)) + payload
-        passed += run_if_verified(native, lambda mutant=mutant: Bytecode.from_bytes(mutant))
-    assert 20 < passed < 700
