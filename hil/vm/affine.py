@@ -29,7 +29,7 @@ def _add_terms(expr: ir.Expr, factor: int, terms: Counter[str]) -> None:
 
 def distance(start: ir.Expr, stop: ir.Expr) -> int | None:
     """`stop - start`, if it is the same whatever the variables hold."""
-    if any(isinstance(node, ir.Call) for node in ir.walk(start)):
+    if ir.has_call(start):
         return None
     terms: Counter[str] = Counter()
     _add_terms(stop, 1, terms)

@@ -14,7 +14,7 @@ from hil.vm.bytecode import Import, Shown, Slot
 from hil.vm.diagnostics import Mistake, as_mistake
 from hil.vm.emitter import Emitter
 from hil.vm.expressions import Expressions
-from hil.vm.inference import STRING, Callee, Types
+from hil.vm.inference import COPY, STRING, Callee, Types
 from hil.vm.opcodes import Op
 from hil.vm.rules import annotated_type, assignable
 from hil.vm.types import Array, Scalar, Struct, Type
@@ -153,7 +153,7 @@ class KernelCalls:
     def _pointer(self, expr: ir.Expr, ctype: c.PointerType, what: str) -> None:
         given = self.types.of(expr)
         if isinstance(given, Array):
-            if given.roots != {STRING} or ctype.target.size > 1:
+            if given.roots - {COPY} != {STRING} or ctype.target.size > 1:
                 with as_mistake():
                     check_elements(ctype.target, given.element.dtype, what)
             self._address(expr, given, writable=not ctype.target.const)

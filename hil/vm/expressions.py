@@ -111,7 +111,10 @@ class Expressions:
             return expr
         if isinstance(expr, ir.Var):
             return self._lets.get(expr.name) or self._read(expr.name)
-        type = self.push(expr)
+        return self._keep(self.push(expr))
+
+    def _keep(self, type: Type) -> Held:
+        """Move the value on the stack into slots."""
         slots = tuple(self._out.temporary(cell) for cell in cell_types(type))
         self._out.set(*slots)
         return Held(type, slots)
@@ -155,15 +158,19 @@ class Expressions:
                 with self._let(name, value):
                     return self.lanes(body, count)
             case ir.Load(array, index):
-                view = self.hold(array)
+                # As an ordinary array, so that a string's lanes have the vector's type.
+                view = Held(Array(number(type)), self.hold(array).slots)
                 return [replace(expr, array=view, index=lane) for lane in self.lanes(index, count)]
             case ir.Unary(_, value) | ir.Cast(_, value):
                 return [replace(expr, value=lane) for lane in self.lanes(value, count)]
             case ir.Binary(_, left, right) | ir.Compare(_, left, right):
-                if any(isinstance(node, ir.Call) for node in ir.walk(right)):
+                if ir.has_call(right):
                     left = self.shared(left)  # before the call can change the memory that it reads
                 pairs = zip(self.lanes(left, count), self.lanes(right, count), strict=True)
                 return [replace(expr, left=a, right=b) for a, b in pairs]
+            case ir.Select(condition, then, otherwise) if lane_count(self._types.of(condition)) is None:
+                self._select(condition, then, otherwise, type)  # the other side must not even fault
+                return self.lanes(self._keep(type), count)
             case ir.Select(condition, then, otherwise):
                 parts = (self.lanes(each, count) for each in (condition, then, otherwise))
                 return [ir.Select(*lane) for lane in zip(*parts, strict=True)]
@@ -214,6 +221,8 @@ class Expressions:
                 self._call(expr)
             case ir.Binary():
                 self._binary(expr, number(type))
+            case ir.Unary("array", value):
+                self.push_as(value, type)
             case ir.Unary(op, value):
                 self._unary(op, value, number(type))
             case ir.Compare():
@@ -258,7 +267,8 @@ class Expressions:
         whole = self.hold(expr.array)
         if isinstance(whole.type, Array):
             self.push_index(expr.index)
-            self._out.emit(Op.LOAD, number(type), whole.slots[0])
+            self._out.emit(Op.LOAD, whole.type.element, whole.slots[0])
+            self.convert(whole.type.element, number(type), False)
             return
         assert isinstance(expr.index, ir.Const)
         if isinstance(whole.type, Struct):

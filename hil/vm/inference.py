@@ -32,6 +32,7 @@ from hil.vm.types import Array, Scalar, Struct, Type, Vector
 
 STRING = "<string>"  # the root of every string constant
 SCRATCH = "<scratch>"  # how the root of a scratch array begins
+COPY = "<copy>"  # a root of a view where NumPy would have made a copy
 
 
 class Callee(NamedTuple):
@@ -135,6 +136,8 @@ class Types:
             case ir.Binary(op, left, right):
                 a, b = self.of(left), self.of(right)
                 return shaped(operand_type(op, number(a), number(b)), lane_count(a, b))
+            case ir.Unary("array", value):
+                return _as_numpy(self.of(value))
             case ir.Unary(op, value):
                 a = self.of(value)
                 return shaped(unary_type(op, number(a)), lane_count(a))
@@ -206,7 +209,9 @@ class Types:
             return cvalues.type_for(place[1])
         whole = self.of(expr.array)
         if isinstance(whole, Array):
-            return shaped(whole.element, lane_count(self.of(expr.index)))
+            lanes = lane_count(self.of(expr.index))
+            # An element of Python's bytes is a Python int.
+            return t.INT if whole.roots == {STRING} and lanes is None else shaped(whole.element, lanes)
         if not isinstance(whole, Vector | Struct):
             raise Mistake(f"{whole} cannot be indexed")
         if not isinstance(expr.index, ir.Const):
@@ -226,6 +231,14 @@ class Types:
             for bound in (expr.start or ir.Const(0), expr.stop or end)
         )
         return replace(whole, length=distance(start, stop))
+
+
+def _as_numpy(type: Type) -> Type:
+    if isinstance(type, Array):
+        return replace(type, roots=type.roots | {COPY})
+    if isinstance(type, Vector):
+        return replace(type, element=t.strong(type.element))
+    return t.strong(type) if isinstance(type, Scalar) else type
 
 
 def _details(variables: Mapping[str, Type]) -> dict[str, object]:

@@ -109,7 +109,7 @@ class Binary(Expr):
 
 @dataclass(frozen=True)
 class Unary(Expr):
-    """`op` is one of + - ~ abs."""
+    """`op` is one of + - ~ abs array. As `np.array` does, `array` gives a weak number its default type."""
 
     op: str
     value: Expr
@@ -309,3 +309,8 @@ def walk(node: Node) -> Iterator[Node]:
         node = pending.pop()
         yield node
         pending += reversed(list(children(node)))
+
+
+def has_call(node: Node) -> bool:
+    """Only a call can change memory in the middle of an expression."""
+    return any(isinstance(each, Call) for each in walk(node))

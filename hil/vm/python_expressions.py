@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from hil.vm.diagnostics import Mistake, located
 from hil.vm.python_scope import UNKNOWN, Scope
 
 _MAX_EXPONENT = 4096
+_MAX_CONSTANT_BITS = 14_000  # Python refuses to print a much larger integer
 
 BINARY: dict[type, tuple[str, Callable[[Any, Any], Any]]] = {
     ast.Add: ("+", operator.add),
@@ -48,12 +50,12 @@ _FUNCTIONS: list[tuple[object, int, Callable[..., ir.Expr]]] = [
     (float, 1, lambda x: ir.Cast(t.FLOAT, x)),
     (bool, 1, lambda x: ir.Cast(t.BOOL, x)),
     (abs, 1, lambda x: ir.Unary("abs", x)),
-    (np.abs, 1, lambda x: ir.Unary("abs", x)),
+    (np.abs, 1, lambda x: ir.Unary("abs", ir.Unary("array", x))),
     (min, 0, lambda *xs: reduce(lambda a, b: ir.Binary("min", a, b), xs)),
     (max, 0, lambda *xs: reduce(lambda a, b: ir.Binary("max", a, b), xs)),
-    (np.minimum, 2, lambda a, b: ir.Binary("min", a, b)),
-    (np.maximum, 2, lambda a, b: ir.Binary("max", a, b)),
-    (np.where, 3, lambda condition, a, b: ir.Select(condition, *_for_numpy(a, b))),
+    (np.minimum, 2, lambda a, b: ir.Unary("array", ir.Binary("min", a, b))),
+    (np.maximum, 2, lambda a, b: ir.Unary("array", ir.Binary("max", a, b))),
+    (np.where, 3, lambda condition, a, b: ir.Unary("array", ir.Select(condition, a, b))),
 ]
 
 
@@ -62,8 +64,9 @@ def element_type(value: object) -> t.Scalar | None:
     if isinstance(value, t.Scalar):
         return value
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        dtype = np.dtype(value)
-        return t.element_for(dtype.kind, dtype.itemsize)
+        with suppress(TypeError):  # such as np.integer, which is a family of types
+            dtype = np.dtype(value)
+            return t.element_for(dtype.kind, dtype.itemsize)
     return None
 
 
@@ -78,11 +81,8 @@ def _weak(expr: ir.Expr) -> Any:
     return expr.value if isinstance(expr, ir.Const) and is_weak else None
 
 
-def _for_numpy(a: ir.Expr, b: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-    """Of two literals, NumPy's functions make values of their default types."""
-    if _weak(a) is None or _weak(b) is None:
-        return a, b
-    return ir.Const(_weak(a), element_type(np.result_type(type(_weak(a)), type(_weak(b))))), b
+def is_stepped_slice(expr: ir.Expr) -> TypeGuard[ir.Load]:
+    return isinstance(expr, ir.Load) and isinstance(expr.index, ir.Ramp)
 
 
 def _folded(function: Callable[..., Any], *values: Any) -> ir.Const:
@@ -92,10 +92,12 @@ def _folded(function: Callable[..., Any], *values: Any) -> ir.Const:
         raise Mistake(str(error)) from None
     if isinstance(result, complex):
         raise Mistake("programs have no complex numbers")
+    if isinstance(result, int) and result.bit_length() > _MAX_CONSTANT_BITS:
+        raise Mistake("the constant is too large")
     return ir.Const(result)
 
 
-def binary(op: ast.operator, left: ir.Expr, right: ir.Expr) -> ir.Expr:
+def _binary(op: ast.operator, left: ir.Expr, right: ir.Expr) -> ir.Expr:
     if type(op) not in BINARY:
         raise Mistake("programs have no @ operator; write the loop")
     symbol, function = BINARY[type(op)]
@@ -129,7 +131,7 @@ class ExpressionReader:
             case ast.Name(name):
                 return ir.Var(name)
             case ast.BinOp(left, op, right):
-                return binary(op, read(left), read(right))
+                return self.binary(op, read(left), read(right))
             case ast.UnaryOp(ast.Not(), operand):
                 return ir.Not(read(operand))
             case ast.UnaryOp(op, operand):
@@ -157,6 +159,9 @@ class ExpressionReader:
                 if len(names) == len(keys):
                     return ir.Record(tuple(zip(names, map(read, values), strict=True)))
         raise outside_subset(node)
+
+    def binary(self, op: ast.operator, left: ir.Expr, right: ir.Expr) -> ir.Expr:
+        return self._applied(partial(_binary, op), [left, right])
 
     def subscript(self, node: ast.Subscript) -> tuple[ir.Expr, ir.Expr | None]:
         """An array and an index; or a view and None."""
@@ -189,7 +194,7 @@ class ExpressionReader:
             raise outside_subset(node)
         symbol = symbols[type(op)]
         if not rest:
-            return ir.Compare(symbol, left, right)
+            return self._applied(partial(ir.Compare, symbol), [left, right])
         if isinstance(right, ir.Var | ir.Const):
             return ir.And(ir.Compare(symbol, left, right), self._chain(node, right, rest))
         first, middle = ir.Var(self._scope.hidden_name()), ir.Var(self._scope.hidden_name())
@@ -218,7 +223,33 @@ class ExpressionReader:
         count, make = known[0]
         if names or (len(arguments) != count if count else len(arguments) < 2):
             raise Mistake(f"in a program, {text}() takes {count or 'two or more'} by position")
-        return make(*arguments)
+        return self._applied(make, arguments, computes_all=callee is np.where)
+
+    def _applied(
+        self, make: Callable[..., ir.Expr], operands: Sequence[ir.Expr], *, computes_all: bool = False
+    ) -> ir.Expr:
+        """`make(*operands)`, with the calls among the operands made when Python would make them.
+
+        That is before a slice with a step is read, since it is a view; and for `computes_all`, even where
+        the result does not need them.
+        """
+        matters = computes_all or any(map(is_stepped_slice, operands))
+        if not matters or not any(map(ir.has_call, operands)):
+            return make(*operands)
+        bindings: list[tuple[str, ir.Expr]] = []
+        held: list[ir.Expr] = []
+        for operand in operands:
+            name = self._scope.hidden_name()
+            if is_stepped_slice(operand):
+                bindings.append((name, operand.array))
+                held.append(replace(operand, array=ir.Var(name)))
+            else:
+                bindings.append((name, operand))
+                held.append(ir.Var(name))
+        body = make(*held)
+        for name, value in reversed(bindings):
+            body = ir.Let(name, value, body)
+        return body
 
 
 def _captured(value: object, text: str) -> ir.Const:

@@ -12,7 +12,7 @@ import numpy as np
 from hil.vm import ir
 from hil.vm import types as t
 from hil.vm.diagnostics import Mistake, located
-from hil.vm.python_expressions import ExpressionReader, binary, element_type, outside_subset
+from hil.vm.python_expressions import ExpressionReader, element_type, is_stepped_slice, outside_subset
 from hil.vm.python_scope import Scope
 from hil.vm.rules import annotated_type
 
@@ -127,7 +127,7 @@ class FunctionReader:
         return self._name(target.id, value)
 
     def _name(self, name: str, value: ir.Expr) -> ir.Statement:
-        if isinstance(value, ir.Load) and isinstance(value.index, ir.Ramp):
+        if is_stepped_slice(value):
             raise Mistake("a slice with a step cannot be kept as a view; use it where it is needed")
         if self._is_array(value):
             self._arrays.add(name)
@@ -152,7 +152,7 @@ class FunctionReader:
         return ir.Sequence((*first, *map(self._assign, targets, held)))
 
     def _update(self, node: ast.AugAssign) -> ir.Statement:
-        value, target = self._expr(node.value), node.target
+        value, target, binary = self._expr(node.value), node.target, self._expressions.binary
         if isinstance(target, ast.Name) and target.id not in self._arrays:
             return ir.Assign(target.id, binary(node.op, ir.Var(target.id), value))
         array, index = (
@@ -201,5 +201,8 @@ class FunctionReader:
             node, spec = node.value, "".join(map(str, pieces))
         value = self._expr(node)
         if isinstance(value, ir.Const) and isinstance(value.value, str):
-            return format(value.value, spec)
+            try:
+                return format(value.value, spec)
+            except ValueError as error:
+                raise Mistake(f"text cannot be formatted with {spec!r}: {error}") from None
         return ir.Format(value, spec)

@@ -14,7 +14,7 @@ from hil.vm.calls import KernelCalls, ProgramCalls, Specialise
 from hil.vm.diagnostics import Mistake
 from hil.vm.emitter import Emitter, Label, Tables, cell_types
 from hil.vm.expressions import Expressions
-from hil.vm.inference import STRING, Callee, Held, Types
+from hil.vm.inference import COPY, STRING, Callee, Held, Types
 from hil.vm.opcodes import Op
 from hil.vm.rules import annotated_type, assignable, lane_count
 from hil.vm.types import Array, Scalar, Type, Vector
@@ -133,6 +133,8 @@ class Generator:
             raise Mistake(
                 f"only an array can be stored into, not {'a string' if isinstance(target, Array) else target}"
             )
+        if COPY in target.roots:
+            raise Mistake("np.where gives a copy, which cannot be stored into; choose with `a if c else b`")
         self.written |= target.roots
         if index is None:
             count = lane_count(self._types.of(store.value))

@@ -34,6 +34,15 @@ BODIES = {
     "a vector variable": "v = xs[0:4] + xs[4:8]\nv = v * 2\nxs[4:8] = -v\nreturn v[-1]",
     "where": "xs[0:4] = np.where(xs[4:8] > 0, xs[0:4], np.maximum(xs[4:8], -9))\nreturn 0",
     "where on literals": "xs[0:4] = np.where(xs[4:8] > 0, 100, 2) * xs[0:4] // 128\nreturn 0",
+    "NumPy types a Python int": (
+        "k = len(xs)\nxs[0:4] = np.where(xs[4:8] > 0, k, 2) * xs[0:4] // 128\n"
+        "return xs[7] * np.minimum(k, 99) + xs[7] * np.abs(-k) + xs[7] * np.where(n, k, 0)"
+    ),
+    "NumPy types a Python float": "return f32(n) * np.maximum(0.1, 0.05) * 1e12",
+    "where gives a vector": "v = np.where(xs[0:4] > 0, xs[0:4], xs[4:8])\nv += 1\nreturn v[1]",
+    "where chooses an array": "return np.where(n > 0, xs[4:8], xs[0:4])[n - 7]",
+    "the other vector is not computed": "xs[4:8] = xs[n : n + 4] + 1 if n < 4 else xs[0:4] * n\nreturn 0",
+    "bytes hold Python ints": "table = b'\\x01\\xff'\nreturn (table[n - 7] << 8) + table[1] + table[0]",
     "fill": "xs[n // 2 :] = 3\nxs[:1] = xs[7]\nreturn 0",
     "scratch is zeroed every time": (
         "t = 0\nfor i in range(500):\n    s = np.zeros(n, np.int32)\n    s[i % 8] += i\n"
@@ -54,6 +63,29 @@ def main(body):
 @pytest.mark.parametrize("name", BODIES)
 def test_as_numpy(native, name):
     assert_as_numpy(native, main(BODIES[name]), np.array(XS, np.int8), 8)
+
+
+BUMP = "@program\ndef bump(xs: i8[:]) -> i8:\n    xs[0] -= 9\n    return xs[0]\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "xs[1] = np.where(n > 0, 1, bump(xs))",
+        "xs[4:8] = np.where(xs[0:4] > 0, bump(xs), 0)",
+        "xs[4:8] = np.where(xs[4:8] < 0, xs[0:4], bump(xs))",
+        "xs[4:8] = xs[0:4] + 1 if n > 0 else xs[0:4] + bump(xs)",
+        "xs[4:8] = xs[0:4] * 2 + bump(xs)",
+        "xs[4:8] = xs[0:8:2] + bump(xs)",
+        "xs[4:8] = xs[0:8:2] > bump(xs)",
+        "xs[4:8] = np.maximum(xs[0:8:2], bump(xs))",
+        "xs[0:8:2] += bump(xs)",
+        "xs[0] += bump(xs)",
+        "xs[bump(xs) + 5] += xs[0]",
+    ],
+)
+def test_calls_that_write_memory_come_in_pythons_order(native, line):
+    assert_as_numpy(native, BUMP + main(f"{line}\nreturn 0"), np.array(XS, np.int8), 8)
 
 
 def test_programs_call_programs(native):
@@ -224,6 +256,10 @@ MISTAKES = {
     "for i in reversed(xs): pass": "loops over range",
     "'abc'[0] = 1": "not a string",
     "assert n, f'{n:s}'": "cannot be formatted",
+    """assert n, f'{"a":d}'""": "cannot be formatted",
+    "t = np.integer(n)": "cannot run on the device",
+    "t = n + 100**4096": "too large",
+    "v = np.where(n, xs, xs)\nv[0] = 1": "gives a copy",
     "return": "main must return i64",
     "return xs": "expected one number",
 }
