@@ -48,6 +48,11 @@ class Held(ir.Expr):
     slots: tuple[int, ...]
 
 
+def captured_name(kernel: t.KernelBase) -> str:
+    """For a kernel from a program's enclosing scope, which no parameter names."""
+    return f"<{id(kernel)}>"
+
+
 def scratch_root(statement: ir.Allocate) -> str:
     return f"{SCRATCH}{id(statement)}"
 
@@ -100,7 +105,7 @@ class Types:
         if isinstance(expr, ir.Var) and expr.name in self._kernels:
             return self._kernels[expr.name]
         if isinstance(expr, ir.Const) and isinstance(expr.value, t.KernelBase):
-            return Callee(f"<{id(expr.value)}>", expr.value._type)
+            return Callee(captured_name(expr.value), expr.value._type)
         raise Mistake(f"expected a kernel, not {self.of(expr)}")
 
     def of(self, expr: ir.Expr) -> Type:

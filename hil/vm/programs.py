@@ -14,9 +14,11 @@ from hil.vm import ir
 from hil.vm import types as t
 from hil.vm.bytecode import Bytecode
 from hil.vm.codegen import generate, parameter_types
-from hil.vm.diagnostics import Mistake
+from hil.vm.diagnostics import Mistake, located
+from hil.vm.inference import captured_name
 from hil.vm.python_scope import Scope
 from hil.vm.python_statements import FunctionReader
+from hil.vm.wellformed import check_fields
 
 _COMPILATIONS_KEPT = 16
 
@@ -36,12 +38,14 @@ class Program:
         ):
             raise ProgramError(f"workspace_bytes={workspace_bytes!r} is not a size from 0 to 2 GiB")
         try:
+            nodes = list(_checked_nodes(function, set()))
             self._parameters = parameter_types(function)
         except Mistake as mistake:
             raise ProgramError(f"{function.name}: {mistake}") from None
         self.function = function
         self._workspace_bytes = workspace_bytes
-        self._captured = {f"<{id(kernel)}>": kernel for kernel in _captured_kernels(function, set())}
+        constants = (node.value for node in nodes if isinstance(node, ir.Const))
+        self._captured = {captured_name(each): each for each in constants if isinstance(each, t.KernelBase)}
         self._compiled = lru_cache(_COMPILATIONS_KEPT)(self._generate)
         if not {t.kernel, t.pointer} & set(self._parameters.values()):
             self._compile({})
@@ -78,15 +82,15 @@ class Program:
         return f"<hil program {self.name}({parameters})>"
 
 
-def _captured_kernels(function: ir.Function, seen: set[int]) -> Iterator[t.KernelBase]:
+def _checked_nodes(function: ir.Function, seen: set[int]) -> Iterator[ir.Node]:
+    """The nodes of a program, and of those that it calls."""
     seen.add(id(function))
     for node in ir.walk(function):
-        if isinstance(node, ir.Const) and isinstance(node.value, t.KernelBase):
-            yield node.value
-        elif (
-            isinstance(node, ir.Call) and isinstance(node.callee, ir.Function) and id(node.callee) not in seen
-        ):
-            yield from _captured_kernels(node.callee, seen)
+        with located(node.source if isinstance(node.source, ir.Source) else None):
+            check_fields(node)
+        yield node
+        if isinstance(node, ir.Call) and isinstance(node.callee, ir.Function) and id(node.callee) not in seen:
+            yield from _checked_nodes(node.callee, seen)
 
 
 @overload

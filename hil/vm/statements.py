@@ -75,8 +75,6 @@ class Generator:
         return Routine(self._function.name, self.out.start.index, cells, self._result, self._link)
 
     def _statement(self, statement: ir.Statement) -> None:
-        if not isinstance(statement, ir.Statement):
-            raise Mistake(f"expected an IR statement, not {statement!r}")
         if not self.variables.reachable:
             return
         with self.out.at(statement, variables=self.variables.mentioned(statement)), self.out.temporaries():

@@ -152,6 +152,13 @@ def test_ir_without_python(native):
         (ir.Evaluate(ir.Binary("**", ir.Const(1), ir.Const(2))), "there is no operator"),
         (ir.Evaluate(3), "expected an IR expression, not 3"),
         (ir.Const(3), "expected an IR statement"),
+        (ir.Assign(["x"], ir.Const(1)), r"expected str, not \['x'\], as the name of ir.Assign"),
+        (ir.Assign("x", ir.Const(1), int), "as the type of ir.Assign"),
+        (ir.Assert(ir.Const(1), (ir.Const(2),)), "as the message of ir.Assert"),
+        (
+            ir.Evaluate(ir.Call(ir.Function("g", ["x"], None, ir.Return()))),
+            "as the parameters of ir.Function",
+        ),
         (ir.Break(), "belong in a loop"),
         (ir.Evaluate(ir.Const(300, hil.u8)), "300 does not fit u8"),
         (ir.Evaluate(ir.Broadcast(ir.Const(1), 0)), "1 to 64 lanes"),
