@@ -19,10 +19,12 @@ if TYPE_CHECKING:
     from hil.device.request import Request
 
 _WORD = 4
+_MOST_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class _Finding:
+    name: str  # of what was damaged
     text: str
     address: int
     #: The damage ends inside the guard, so that nothing else can have suffered.
@@ -73,10 +75,10 @@ def verdict(session: Session, status: int, detail: int, what: str, request: Requ
         )
     findings = list(_findings(session, request)) if status == wire.BAD_MEMORY else []
     findings = findings or [
-        _Finding("overwrote the request that carried it, far from any argument", 0, False)
+        _Finding("", "overwrote the request that carried it, far from any argument", 0, contained=False)
     ]
     first = findings[0]
-    message = f"{what} {first.text}" + "".join(f"\nIt also {other.text}" for other in findings[1:4])
+    message = f"{what} {first.text}{_further_damage(first, findings[1:])}"
     if all(finding.contained for finding in findings) and _table_is_whole(session):
         for block in session.arena.guarded:
             session.arena.write_guards(block)
@@ -86,6 +88,14 @@ def verdict(session: Session, status: int, detail: int, what: str, request: Requ
     if all(finding.is_mistake_of_caller for finding in findings):
         return ArgumentError(message)
     return MemoryCorruption(message, address=first.address or None)
+
+
+def _further_damage(first: _Finding, others: Sequence[_Finding]) -> str:
+    """What an overrun tramples on its way is no mistake of its own, and would only mislead as one."""
+    if first.contained:
+        return "".join(f"\nIt also {other.text}" for other in others[:_MOST_SHOWN])
+    names = list(dict.fromkeys(other.name for other in others if other.name != first.name))
+    return f"\nThere is damage in or around {'; '.join(names[:_MOST_SHOWN])} too." if names else ""
 
 
 def only_patched(session: Session, request: Request) -> bool:
@@ -170,7 +180,7 @@ def _inspect(session: Session, guard: _Guard) -> _Finding | None:
         text += " and further"
     elif last > first:
         text += f" up to {last}"
-    return _Finding(text, guard.address + first, contained=not goes_on, at_edge=at_edge)
+    return _Finding(guard.name, text, guard.address + first, contained=not goes_on, at_edge=at_edge)
 
 
 def _changed_arguments(session: Session, request: Request) -> Iterator[_Finding]:
@@ -187,13 +197,13 @@ def _changed_arguments(session: Session, request: Request) -> Iterator[_Finding]
         offset = wire.first_difference(sent, found)
         name, place = _name(piece.what), _offset(offset, piece.itemsize)
         if piece.access is Access.CONST:
-            yield _Finding(f"wrote into the const {name}, at {place}", piece.address + offset)
+            yield _Finding(name, f"wrote into the const {name}, at {place}", piece.address + offset)
         else:
             text = (
                 f"changed {name} at {place}, but a bytes, str, dict or read-only array cannot take the "
                 "change; pass a bytearray, a writable array or an object from device.new"
             )
-            yield _Finding(text, piece.address + offset, is_mistake_of_caller=True)
+            yield _Finding(name, text, piece.address + offset, is_mistake_of_caller=True)
 
 
 def _changed_buffers(session: Session, request: Request) -> Iterator[_Finding]:
@@ -207,9 +217,9 @@ def _changed_buffers(session: Session, request: Request) -> Iterator[_Finding]:
         name = f"{_name(what)}, {block.label}"
         if len(known) == size and checksum(address, known) == before:
             offset = wire.first_difference(known, now)
-            yield _Finding(f"wrote into the const {name}, at {_offset(offset, 1)}", address + offset)
+            yield _Finding(name, f"wrote into the const {name}, at {_offset(offset, 1)}", address + offset)
         else:
-            yield _Finding(f"wrote into the const {name}, at an offset that is not known", address)
+            yield _Finding(name, f"wrote into the const {name}, at an offset that is not known", address)
 
 
 def _name(what: str) -> str:

@@ -32,7 +32,7 @@ class Image:
 
     def __getitem__(self, name: str) -> Any:
         known, scope = vars(self), scope_of(self)
-        if name in known:
+        if isinstance(name, str) and name in known:
             return known[name]
         found = _lookup(scope, name)
         if isinstance(found, Variable):

@@ -38,7 +38,7 @@ class Loader:
             raise ArgumentError("there is nothing to load; name C sources, or a linked ELF file")
         paths = [self._path(file) for file in given]
         for path in paths:
-            if not path.is_file():
+            if not os.path.isfile(path):  # Path.is_file raises for a name that is too long
                 start = "" if self.folder is None else f"; relative paths start at {self.folder}"
                 raise BuildError(f"there is no file {path}{start}")
         return paths
@@ -64,6 +64,7 @@ class Loader:
         )
 
     def describe(self, files: Sequence[Path], options: Options, ready: str | None, ram: bool) -> Firmware:
+        _check_ready(ready)
         linked = [file for file in files if _is_linked(file)]
         if not linked:
             return self._builder.build(files, options, ready, ram)
@@ -81,6 +82,7 @@ class Loader:
         return firmware
 
     def describe_linked(self, files: Sequence[Path], ready: str | None) -> Firmware:
+        _check_ready(ready)
         stats = [file.stat() for file in files]
         key = (tuple(files), tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats), ready)
         if key in self._linked:
@@ -96,6 +98,11 @@ class Loader:
         if not isinstance(given, str | os.PathLike):
             raise ArgumentError(f"{given!r} is not a path; pass each file as an argument of its own")
         return Path(os.path.abspath(os.path.join(self.folder or "", given)))
+
+
+def _check_ready(ready: object) -> None:
+    if not isinstance(ready, str | None):
+        raise ArgumentError(f"ready={ready!r} must be one function's name, or 'file.c:21'")
 
 
 def _is_linked(file: Path) -> bool:

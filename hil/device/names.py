@@ -98,7 +98,7 @@ def _from_library(
     if (
         stated is None
         or binding.firmware.options is None
-        or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)
+        or not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII))
     ):
         raise error
     try:

@@ -216,6 +216,8 @@ def test_a_mocks_own_calls_do_not_count_as_stack(board, fw):
 @pytest.mark.parametrize(
     "mistake",
     [
+        lambda device, fw: fw[["identity"]],
+        lambda device, fw: device.load(SOURCE, ready=["main"]),
         lambda device, fw: fw.zeros[0.5:],
         lambda device, fw: device.address_of("zeros").read(1.5),
         lambda device, fw: device.address_of("zeros")[0:2],
@@ -240,3 +242,13 @@ def test_bad_input_is_an_argument_error(board, fw, mistake):
 def test_a_misspelt_setting_is_refused():
     with hil.connect("host") as device, pytest.raises(hil.ArgumentError, match="timeout_s"):
         device.timeout = 3
+
+
+def test_source_text_is_no_file_name(board):
+    with pytest.raises(hil.BuildError, match="there is no file"):
+        board.load("int f(void) { return 1; }" * 20)
+
+
+def test_a_name_that_is_no_text(board, fw):
+    with pytest.raises(hil.SymbolError, match="is a string"):
+        board.kernel(None, "int(int)")

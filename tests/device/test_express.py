@@ -15,6 +15,8 @@ void poke(int16_t *out, const int16_t *in, void *extra, int which, int offset)
     arrays[which][offset] ^= 0x55;
 }
 
+void clear(int *out, const int *in, int n) { while (n--) out[n] = 0; (void)in; }
+
 static const int16_t *kept;
 int peek_and_keep(const int16_t *next)
 {
@@ -133,3 +135,14 @@ def test_a_mock_may_make_calls_inside_one(loaded):
         for _ in range(3):
             fw.each(values, 3)
     assert values.tolist() == [30, 31, 32]
+
+
+def test_an_overrun_is_not_blamed_on_what_it_tramples(loaded):
+    _, fw = loaded
+    with pytest.raises(hil.MemoryCorruption) as caught:
+        fw.clear(np.zeros(4, np.int32), np.ones(4, np.int32), 26)
+    assert "past the end of argument out (16 bytes), at byte offset 16 (element 4) and further" in str(
+        caught.value
+    )
+    assert "damage in or around argument in too" in str(caught.value)
+    assert "before the start" not in str(caught.value)
