@@ -37,13 +37,13 @@ if TYPE_CHECKING:
     from hil.checks.generators import exhaustive, sampled
     from hil.checks.memory import assert_memory
     from hil.checks.ulp import ulp_distance
-    from hil.device.buffer import Buffer
     from hil.device.device import Device
     from hil.device.image import Image
     from hil.device.kernel import Kernel
-    from hil.device.pointer import Pointer
     from hil.device.run import Run
     from hil.device.stops import written
+    from hil.device.values.buffer import Buffer
+    from hil.device.values.pointer import Pointer
     from hil.lab.connect import connect
     from hil.vm.programs import program
     from hil.vm.types import f32, f64, i8, i16, i32, i64, u8, u16, u32, u64

@@ -82,5 +82,5 @@ class Overlap:
 
 
 def _refuse_device(frame: FrameType, event: str, argument: object) -> None:
-    if event == "call" and frame.f_globals.get("__package__") == "hil.device":
+    if event == "call" and frame.f_globals.get("__name__", "").startswith("hil.device."):
         raise _UsesDevice

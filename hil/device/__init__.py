@@ -1,8 +1,12 @@
 """What users hold, and the one path from there to a backend.
 
-Device, Image, Kernel, Buffer, Run    the public fronts
-Request                               one call's arguments, laid out, guarded and copied back
-Session                               which firmware is booted, and what happens after a failure
-Arena, Memory                         our allocations; the quickest way to any address
-Core                                  who has the processor: the firmware, or the runtime
+The modules here are the fronts: Device, Image, Kernel, Run and what they offer. Each folder imports only from
+those after it:
+
+    calls      one request: its arguments laid out, guarded and copied back
+    session    which firmware is booted, and what happens after a failure
+    values     Pointer, Buffer and objects; Python values as C arguments
+    output     the console's sources
+    loading    files to firmware, and firmware to its ready point
+    control    who has the processor, the firmware or the runtime; our allocations
 """

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from hil.abi.values import encode_text, with_room_for
-from hil.device.arena import Block
-from hil.device.buffer import Buffer, untyped
-from hil.device.session import Session
-from hil.device.staging import device_dtype
-from hil.device.views import Object, Place
+from hil.device.control.arena import Block
+from hil.device.session.session import Session
+from hil.device.values.buffer import Buffer, untyped
+from hil.device.values.staging import device_dtype
+from hil.device.values.views import Object, Place
 from hil.errors import ArgumentError
 from hil.symbols.types import ArrayType, CType, StructType
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from hil.device.session import Session
+from hil.device.session.session import Session
 from hil.errors import ArgumentError, DeviceLost, DeviceTimeout
 
 __tracebackhide__ = True

@@ -13,19 +13,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hil.abi.signature import pointer_to
 from hil.backends.base import LowLevelDevice
-from hil.device import allocation, names, wire
-from hil.device.binding import Binding
-from hil.device.buffer import Buffer
-from hil.device.clock import Clock, Measurement
+from hil.device import allocation, names
 from hil.device.console import Console
-from hil.device.foreign import read_files
+from hil.device.control import wire
 from hil.device.image import Image, scope_of
-from hil.device.intercept import Mock
 from hil.device.kernel import Kernel
-from hil.device.loader import Loader, PathLike
+from hil.device.loading.foreign import read_files
+from hil.device.loading.loader import Loader, PathLike
 from hil.device.module import Module
-from hil.device.pointer import Pointer
-from hil.device.session import Session
+from hil.device.session.binding import Binding
+from hil.device.session.clock import Clock, Measurement
+from hil.device.session.intercept import Mock
+from hil.device.session.session import Session
+from hil.device.values.buffer import Buffer
+from hil.device.values.pointer import Pointer
 from hil.errors import ArgumentError
 from hil.target.model import Target
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from hil.backends import cortex_m
 from hil.backends.base import Reason
-from hil.device.diagnosis import all_registers, asleep_note, backtrace, report
-from hil.device.flow import Derailed, Why
-from hil.device.session import Session
+from hil.device.control.flow import Derailed, Why
+from hil.device.session.diagnosis import all_registers, asleep_note, backtrace, report
+from hil.device.session.session import Session
 from hil.device.stops import Condition, Destination, Stop, Where, run_to
 from hil.errors import ArgumentError, DeviceTimeout, Unsupported
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from hil.device.binding import Scope
 from hil.device.kernel import Kernel
 from hil.device.overloads import Overloaded
-from hil.device.views import Place
+from hil.device.session.binding import Scope
+from hil.device.values.views import Place
 from hil.errors import ArgumentError, SymbolError
 from hil.symbols.table import Constant, Function, Overloads, Variable
 

@@ -7,19 +7,19 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hil.abi.values import compatible
-from hil.device.call import Call
-from hil.device.callee import Callee
-from hil.device.clock import Measurement
-from hil.device.express import DECLINED, Express
-from hil.device.reference import Reference
+from hil.device.calls.call import Call
+from hil.device.calls.callee import Callee
+from hil.device.calls.express import DECLINED, Express
+from hil.device.session.clock import Measurement
+from hil.device.values.reference import Reference
 from hil.errors import ArgumentError, DeviceFault, DeviceTimeout, MemoryCorruption, Unsupported
 from hil.symbols.table import Function
 from hil.symbols.types import CType, FunctionType, VoidType
 from hil.vm.types import KernelBase
 
 if TYPE_CHECKING:
-    from hil.device.binding import Scope
     from hil.device.run import Run
+    from hil.device.session.binding import Scope
 
 __tracebackhide__ = True
 
@@ -66,7 +66,7 @@ class Kernel(Reference, KernelBase):
 
     def map(self, /, *args: object, **kwargs: object) -> Any:
         """One call per element of the broadcast scalar arguments, batched on the device. Returns an array."""
-        from hil.device.batch import map_kernel
+        from hil.device.calls.batch import map_kernel
 
         return map_kernel(self._callee, args, kwargs)
 
@@ -80,7 +80,7 @@ class Kernel(Reference, KernelBase):
         optimize: bool = False,
     ) -> None:
         """One call per thread of a grid of blocks, one after another, in one request."""
-        from hil.device.launch import launch_kernel
+        from hil.device.calls.launch import launch_kernel
 
         launch_kernel(
             self._callee, args, grid=grid, block=block, shared_bytes=shared_bytes, optimize=optimize

@@ -15,9 +15,9 @@ from hil._progress import progress
 from hil.backends import cortex_m
 from hil.backends.base import DebugDevice
 from hil.build.runtime import link_memtest
-from hil.device.privilege import allow_execution, gain_privilege
-from hil.device.session import Session
-from hil.device.workspace import KIB, between
+from hil.device.control.privilege import allow_execution, gain_privilege
+from hil.device.control.workspace import KIB, between
+from hil.device.session.session import Session
 from hil.errors import ArgumentError, DeviceFault, MemoryCorruption, Unsupported
 from hil.symbols.elf import ElfFile
 from hil.target.model import Region

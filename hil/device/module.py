@@ -9,12 +9,12 @@ from hil.abi.layout import align_up
 from hil.build.image import Options
 from hil.build.module import build_module
 from hil.build.placement import Placement
-from hil.device.binding import Binding
-from hil.device.firmware import Firmware
+from hil.device.control.lifetime import Lease
+from hil.device.control.wire import aligned
+from hil.device.control.workspace import KIB, between, end_within
 from hil.device.kernel import Kernel
-from hil.device.lifetime import Lease
-from hil.device.wire import aligned
-from hil.device.workspace import KIB, between, end_within
+from hil.device.loading.firmware import Firmware
+from hil.device.session.binding import Binding
 from hil.errors import OutOfMemory
 from hil.symbols.elf import ElfFile
 from hil.symbols.table import Function, SymbolTable

@@ -7,11 +7,11 @@ import re
 from dataclasses import replace
 
 from hil.abi.signature import check_signature, parse_type, pointer_to
-from hil.device.binding import Binding, Scope
 from hil.device.kernel import Kernel
 from hil.device.module import Module
-from hil.device.pointer import Pointer
-from hil.device.session import Session
+from hil.device.session.binding import Binding, Scope
+from hil.device.session.session import Session
+from hil.device.values.pointer import Pointer
 from hil.errors import ArgumentError, BuildError, SymbolError
 from hil.symbols.table import Constant, Function, Overloads, Variable
 from hil.symbols.types import VOID, ArrayType, CType, FunctionType

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from hil.abi.values import dtype_of
-from hil.device.arguments import Arguments, show
 from hil.device.kernel import Kernel
+from hil.device.values.arguments import Arguments, show
 from hil.errors import ArgumentError, SymbolError, Unsupported
 from hil.symbols.types import CType, FloatType, IntType
 

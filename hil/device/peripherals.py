@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from hil.device.session import Session
+from hil.device.session.session import Session
 from hil.errors import ArgumentError, SymbolError, TargetError, Unsupported
 from hil.symbols.svd import Field, Register, read_svd
 

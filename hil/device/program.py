@@ -12,15 +12,15 @@ from hil._progress import progress
 from hil.abi.conventions import convention_for
 from hil.abi.layout import align_up
 from hil.abi.signature import ctype_of, pointer_to
-from hil.device import wire
-from hil.device.arguments import show
-from hil.device.buffer import Buffer
-from hil.device.context import DEFAULT_WORKSPACE_BYTES, lending
+from hil.device.calls.context import DEFAULT_WORKSPACE_BYTES, lending
+from hil.device.calls.request import Request
+from hil.device.control import wire
 from hil.device.kernel import Kernel
-from hil.device.pointer import Pointer
-from hil.device.request import Request
-from hil.device.session import Session
-from hil.device.views import Object
+from hil.device.session.session import Session
+from hil.device.values.arguments import show
+from hil.device.values.buffer import Buffer
+from hil.device.values.pointer import Pointer
+from hil.device.values.views import Object
 from hil.errors import ArgumentError, HilError, MemoryCorruption
 from hil.symbols.types import VOID, CType
 from hil.vm import cvalues

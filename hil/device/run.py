@@ -10,13 +10,14 @@ from typing import Any, Self
 import numpy as np
 
 from hil.abi.plan import Slot
-from hil.device import recovery, wire
-from hil.device.buffer import Buffer, untyped
-from hil.device.call import Call
-from hil.device.callee import Callee
-from hil.device.lifetime import Lease
+from hil.device.calls.call import Call
+from hil.device.calls.callee import Callee
+from hil.device.control import wire
+from hil.device.control.lifetime import Lease
+from hil.device.session import recovery
 from hil.device.stops import Condition, Destination, Stop, Where, accept, run_to, step_line
-from hil.device.views import Object, Place
+from hil.device.values.buffer import Buffer, untyped
+from hil.device.values.views import Object, Place
 from hil.errors import ArgumentError, BreakpointNotReached, StaleHandle, Unsupported
 from hil.symbols.types import PointerType, StructType
 

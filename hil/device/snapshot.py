@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hil.device.arena import Block
-from hil.device.session import Session
+from hil.device.control.arena import Block
+from hil.device.session.session import Session
 from hil.symbols.elf import ElfFile
 
 __tracebackhide__ = True

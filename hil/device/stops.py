@@ -12,13 +12,13 @@ from typing import Any, NoReturn
 
 from hil.abi import values
 from hil.backends.base import Halt, Reason
-from hil.device.callee import Callee
-from hil.device.diagnosis import all_registers, backtrace
-from hil.device.flow import Derailed, Why
+from hil.device.calls.callee import Callee
+from hil.device.control.flow import Derailed, Why
+from hil.device.control.lifetime import Lease
 from hil.device.kernel import Kernel
-from hil.device.lifetime import Lease
-from hil.device.pointer import found_on
-from hil.device.session import Session
+from hil.device.session.diagnosis import all_registers, backtrace
+from hil.device.session.session import Session
+from hil.device.values.pointer import found_on
 from hil.errors import ArgumentError, HilError, SymbolError
 from hil.symbols.table import Location, Variable
 from hil.symbols.types import CType

@@ -9,8 +9,8 @@ from pathlib import Path
 from hil.backends.base import LowLevelDevice
 from hil.backends.registry import backend_class
 from hil.build.prepared import prepare
-from hil.device.firmware import bare
-from hil.device.loader import Loader
+from hil.device.loading.firmware import bare
+from hil.device.loading.loader import Loader
 from hil.errors import TargetError
 from hil.target.model import Target
 

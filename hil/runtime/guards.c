@@ -33,7 +33,7 @@ static bool filled(uintptr_t address, uint8_t byte, uint32_t size)
 }
 
 /* Each step is a bijection, so a change to one word always shows. The rotation keeps two flipped sign bits
- * from cancelling. device/guards.py has the same function. */
+ * from cancelling. device/calls/guards.py has the same function. */
 #define MIX(sum, value) (((value) + ((sum) >> 15 | (sum) << 17)) * 0x9E3779B1u)
 
 static uint32_t checksum(uint32_t address, uint32_t size)

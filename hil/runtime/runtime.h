@@ -1,4 +1,4 @@
-/* The runtime: what runs on the device on behalf of the host. device/wire.py mirrors these layouts.
+/* The runtime: what runs on the device on behalf of the host. device/control/wire.py mirrors these layouts.
  *
  * The host stops the firmware anywhere and jumps to hil_enter. That opens a *level*: it masks interrupts, moves
  * to our stack and saves what a debugger cannot. A level serves requests one after another, and between them

@@ -1,0 +1,100 @@
+"""A function of an image, and how to call it: what a `Kernel` stands for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from hil.abi.plan import CallPlan
+from hil.device.control import wire
+from hil.device.session.binding import Scope
+from hil.device.values.arguments import show
+from hil.errors import ArgumentError, SymbolError
+from hil.symbols.table import Function
+from hil.symbols.types import FunctionType
+
+__tracebackhide__ = True
+
+
+class Callee:
+    """Its plan is made on demand, since a function that cannot be called can still be pointed to."""
+
+    def __init__(self, scope: Scope, function: Function) -> None:
+        self.scope = scope
+        self.session = scope.session
+        self.function = function
+        self.name = function.name
+        self.address = function.address
+
+    @property
+    def entry(self) -> int:
+        """The address of its first instruction."""
+        return self.scope.table.elf.code_address(self.address)
+
+    @property
+    def type(self) -> FunctionType:
+        if self.function.type is None:
+            raise SymbolError(
+                f"{self.name} has no signature in the debug information; build with -g, or state it: "
+                f"device.kernel({self.name!r}, 'int(int)')"
+            )
+        return self.function.type
+
+    @functools.cached_property
+    def plan(self) -> CallPlan:
+        return self.scope.firmware.plan(self.type)
+
+    @functools.cached_property
+    def parameters(self) -> tuple[str, ...]:
+        """C's names, or "#1" and so on."""
+        return tuple(p.name or f"#{index + 1}" for index, p in enumerate(self.plan.type.parameters))
+
+    @functools.cached_property
+    def labels(self) -> tuple[str, ...]:
+        """For messages: "f(): x"."""
+        return tuple(f"{self.name}(): {parameter}" for parameter in self.parameters)
+
+    @functools.cached_property
+    def encoded(self) -> bytes:
+        """Its `struct hil_callee`."""
+        layout = wire.CALLEE[self.scope.firmware.convention.word_size]
+        return layout.pack(self.address, self.plan.stack_bytes, self.plan.uses_fp)
+
+    @property
+    def body_size(self) -> int:
+        """Of a request to call it, whose result replaces its arguments."""
+        return max(len(self.encoded) + len(self.plan.template), self.plan.result_block_size)
+
+    @property
+    def context(self) -> int:
+        """The address of its `hil_context`; 0 if none of its sources includes hil.h."""
+        for elf in (self.scope.table.elf, self.scope.firmware.elves[-1]):
+            if (symbol := elf.symbol("hil_context")) is not None:
+                return symbol.address
+        return 0
+
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[object]:
+        """The arguments in C's order."""
+        names = self.parameters
+        if not kwargs and len(args) == len(names):
+            return args
+        wanted = names[len(args) :]
+        if len(args) > len(names):
+            problem = f"takes {len(names)} argument(s), and got {len(args)}"
+            if self.plan.type.variadic:
+                problem += (
+                    "; state the types of the further ones: device.kernel(name, 'int(char *, ..., int)')"
+                )
+        elif unknown := [key for key in kwargs if key not in wanted]:
+            problem = (
+                f"got {unknown[0]!r} twice" if unknown[0] in names else f"has no parameter {unknown[0]!r}"
+            )
+        elif missing := [name for name in wanted if name not in kwargs]:
+            problem = f"takes {len(names)} argument(s), and is missing {', '.join(missing)}"
+        else:
+            return [*args, *(kwargs[name] for name in wanted)]
+        raise ArgumentError(f"{self.name}() {problem}. Its signature is {self.plan.type.name}")
+
+    def describe(self, args: Sequence[object]) -> str:
+        shown = (f"{name}={show(value)}" for name, value in zip(self.parameters, args, strict=False))
+        return f"{self.name}({', '.join(shown)})"

@@ -1,0 +1,244 @@
+"""Our allocations on the device during one boot, with their guards and poison.
+
+A request checks the guards of the buffers that there were when it began, by the table as it was then. So what
+is freed in the middle of one, from a mock or at a breakpoint, stays in place until the request has ended.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+from hil.device.control import wire
+from hil.device.control.heap import Heap
+from hil.device.control.lifetime import Lease
+from hil.device.control.memory import Memory
+from hil.device.control.workspace import Workspace
+from hil.errors import ArgumentError, OutOfMemory
+from hil.target.model import Region
+
+DEFAULT_GUARD_BYTES = 32
+#: Each guard has a pattern of its own, or an overlong copy from one buffer to another would go unseen.
+_BUFFER_PATTERNS = range(0x81, 0xC0)
+_FIRST_TABLE_SIZE = 4
+
+
+class Block(Lease):
+    """A lasting allocation: `size` bytes at `address`, with `width` guard bytes at each end."""
+
+    __slots__ = ("address", "born_in", "label", "last_written", "pattern", "region", "size", "slot", "width")
+
+    def __init__(
+        self, boot: Lease, address: int, size: int, width: int, label: str, region: str | None
+    ) -> None:
+        super().__init__(boot)
+        self.address = address
+        self.size = size
+        self.width = width
+        self.label = label
+        self.region = region
+        self.pattern = 0
+        self.slot = -1  # in the guard table
+        self.born_in: Lease | None = None  # the innermost request that was under way
+        #: What we last put in the whole block, for locating a write into a `const` argument.
+        self.last_written: bytes | None = None
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.address - self.width, wire.aligned(max(self.size, 1)) + 2 * self.width
+
+
+class Arena:
+    def __init__(
+        self,
+        memory: Memory,
+        workspace: Workspace,
+        boot: Lease,
+        regions: Mapping[str, Region],
+        find_free: Callable[[Region], Region],
+        calls: Callable[[], Sequence[Lease]],
+    ) -> None:
+        self.heap = Heap(
+            (wire.aligned(region.origin), region.end & -wire.ALIGN) for region in workspace.free_ram
+        )
+        self.blocks: dict[int, Block] = {}
+        self.guarded: list[Block] = []
+        #: The address of the guard table, or 0.
+        self.table = 0
+        #: The previous call's arguments, which the next request is to poison.
+        self.spent: tuple[int, int] | None = None
+        self._memory = memory
+        self._workspace = workspace
+        self._boot = boot
+        self._regions = regions
+        self._find_free = find_free
+        self._calls = calls
+        self._addresses: list[int] = []  # of the blocks, in order
+        self._postponed: list[Callable[[], None]] = []
+        self._heaps: dict[str | None, Heap] = {None: self.heap}
+        self._table_size = 0
+        self._turns, self._turn = (0, 0), 0
+        self._patterns = itertools.cycle(_BUFFER_PATTERNS)
+
+    def allocate(
+        self, size: int, label: str, content: bytes | None, *, width: int, align: int, region: str | None
+    ) -> Block:
+        """With no `content`, the block is poisoned, unless guards are off."""
+        self.settle()
+        if width:
+            self._reserve_slot()
+        block = Block(self._boot, 0, size, width, label, region)
+        heap = self._heap_for(region)
+        start = heap.take(block.span[1], max(align, wire.ALIGN), width)
+        if start is None:
+            raise self.no_room(label, size, heap)
+        block.address = start + width
+        block.born_in = next(reversed(self._calls()), None)
+        self._adopt(block, content)
+        return block
+
+    def free(self, block: Block) -> None:
+        block.end(f"{block.label} has been freed")
+        block.last_written = None
+        del self.blocks[block.address]
+        del self._addresses[bisect.bisect_left(self._addresses, block.address)]
+        if (calls := self._calls()) and calls[-1] is not block.born_in:
+            self._postponed.append(lambda: self._release(block))
+        else:
+            self._release(block)
+
+    def block_at(self, address: int) -> Block | None:
+        """The block that a pointer is into, or just past."""
+        index = bisect.bisect(self._addresses, address)
+        block = self.blocks[self._addresses[index - 1]] if index else None
+        return block if block is not None and address <= block.address + block.size else None
+
+    def _release(self, block: Block) -> None:
+        if block.width:
+            last = self.guarded.pop()
+            if last is not block:
+                last.slot = block.slot
+                self.guarded[block.slot] = last
+                self._memory.write(self.table + last.slot * wire.GUARD.size, _entry(last))
+            self._memory.write(self.table + len(self.guarded) * wire.GUARD.size, bytes(4))
+            self._memory.fill(block.address, block.size, wire.POISON)
+        self._heap_for(block.region).give(*block.span)
+
+    def carry_over(self, contents: Mapping[Block, bytes]) -> None:
+        """Put blocks from an earlier boot back at their addresses, where those are still free."""
+        kept = [block for block in contents if self._heap_for(block.region).claim(*block.span)]
+        for block in kept:
+            block.within = self._boot
+            if block.width:
+                self._reserve_slot()
+            self._adopt(block, contents[block])
+
+    def take(self, size: int, what: str) -> int:
+        """Room for one request, apart from the previous one if possible, so that its poison shows."""
+        start = self.heap.take_low(size)
+        if start is None:
+            self.settle()
+            start = self.heap.take_low(size)
+        if start is None:
+            raise self.no_room(what, size, self.heap)
+        return start
+
+    def take_turn(self, size: int) -> int | None:
+        """As `take`, for a series of requests that poison their own arguments. `end_turn` follows each.
+
+        They use the two halves of one range by turns. Between turns it counts as `spent`, and so is given
+        back as soon as anything else happens.
+        """
+        if self.spent is not self._turns or 2 * size > self._turns[1]:
+            start = self.heap.take_low(2 * size)
+            if start is None:
+                return None
+            self.settle()
+            self._turns, self._turn = (start, 2 * size), 0
+        self.spent = None
+        self._turn ^= self._turns[1] // 2
+        return self._turns[0] + self._turn
+
+    def end_turn(self) -> None:
+        self.settle()
+        self.spent = self._turns
+
+    def retire(self, start: int, size: int) -> None:
+        self.settle()
+        self.spent = start, size
+
+    def hand_over_spent(self) -> tuple[int, int]:
+        """The range that the request about to run must poison."""
+        spent, self.spent = self.spent, None
+        if spent is None:
+            return 0, 0
+        self.heap.give(*spent)
+        return spent
+
+    def settle(self) -> None:
+        """Poison the previous call's arguments now, since something other than a request comes next."""
+        if self.spent is not None:
+            self._memory.fill(*self.hand_over_spent(), wire.POISON)
+        while self._postponed and not self._calls():
+            self._postponed.pop()()
+
+    def write_guards(self, block: Block) -> None:
+        guard = bytes([block.pattern]) * block.width
+        self._memory.write(block.address - block.width, guard)
+        self._memory.write(block.address + block.size, guard)
+
+    def encode_table(self) -> bytes:
+        return b"".join(map(_entry, self.guarded)) + bytes(4)
+
+    def no_room(self, what: str, size: int, heap: Heap) -> OutOfMemory:
+        held = sum(block.size for block in self.blocks.values())
+        return OutOfMemory(
+            f"no room for {what} ({size} bytes): the largest free range has {heap.largest()[1]} bytes, and "
+            f"{len(self.blocks)} buffers hold {held}; free some, pass less at a time, or use a larger target"
+        )
+
+    def _adopt(self, block: Block, content: bytes | None) -> None:
+        if content is not None:
+            self._memory.write(block.address, content)
+            block.last_written = content
+        elif block.width:
+            self._memory.fill(block.address, block.size, wire.POISON)
+        self.blocks[block.address] = block
+        bisect.insort(self._addresses, block.address)
+        if block.width:
+            block.pattern, block.slot = next(self._patterns), len(self.guarded)
+            self.guarded.append(block)
+            self.write_guards(block)
+            self._memory.write(self.table + block.slot * wire.GUARD.size, _entry(block) + bytes(4))
+
+    def _reserve_slot(self) -> None:
+        """Make sure that the guard table has room for one more block and its end mark."""
+        if len(self.guarded) + 2 <= self._table_size:
+            return
+        size = max(_FIRST_TABLE_SIZE, 2 * self._table_size)
+        table = self.heap.take(size * wire.GUARD.size, wire.ALIGN)
+        if table is None:
+            raise self.no_room("the table of guards", size * wire.GUARD.size, self.heap)
+        self._memory.write(table, self.encode_table())
+        if self.table:
+            old = self.table, self._table_size * wire.GUARD.size
+            self._postponed.append(lambda: self.heap.give(*old))
+            self.settle()
+        self.table, self._table_size = table, size
+
+    def _heap_for(self, name: str | None) -> Heap:
+        if name not in self._heaps:
+            region = self._regions.get(name or "")
+            if region is None or name == "flash":
+                names = ", ".join(other for other in self._regions if other != "flash")
+                raise ArgumentError(f"region={name!r} is no RAM region of this target, which has: {names}")
+            if region.contains(self._workspace.stack.origin):
+                return self.heap
+            free = self._find_free(region)
+            self._heaps[name] = Heap([(wire.aligned(free.origin), free.end & -wire.ALIGN)])
+        return self._heaps[name]
+
+
+def _entry(block: Block) -> bytes:
+    return wire.GUARD.pack(block.address, block.size, block.width, block.pattern, 0, 0)

@@ -1,0 +1,175 @@
+"""Letting the core run, with a bound on every wait. Knows nothing of the runtime's requests."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import time
+from collections.abc import Callable, Container, Iterator
+
+from hil.backends.base import DebugDevice, Halt, Reason
+from hil.device.control.breakpoints import Breakpoints
+
+_POLL_S = 0.01
+
+
+class Why(enum.Enum):
+    HALTED = enum.auto()
+    TIMEOUT = enum.auto()
+    CANCELLED = enum.auto()
+    BUDGET = enum.auto()
+
+
+class Derailed(Exception):
+    """The core, now halted, did not get where it was going. The session turns this into a public error."""
+
+    def __init__(self, why: Why, detail: str = "") -> None:
+        self.why = why
+        self.detail = detail
+
+
+class Flow:
+    def __init__(self, debug: DebugDevice, breakpoints: Breakpoints) -> None:
+        self.debug = debug
+        self.breakpoints = breakpoints
+        #: Called now and then while the core runs. One may raise `Derailed`.
+        self.pollers: list[Callable[[], None]] = []
+        #: Offered a halt on a trap instruction that is not ours; True if it has dealt with it.
+        self.on_stray_trap: Callable[[Halt], bool] = lambda halt: False
+        #: How many traps are being served. What they call belongs to the operation that hit them.
+        self.serving = 0
+        self.operation = 0
+        self._cancelled = -1
+        self._next_poll = 0.0
+
+    def begin_operation(self) -> None:
+        if not self.serving:
+            self.operation += 1
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """Around Python code that runs at a stop, in the middle of an operation."""
+        self.serving += 1
+        try:
+            yield
+        finally:
+            self.serving -= 1
+
+    @contextlib.contextmanager
+    def polling(self, poller: Callable[[], None]) -> Iterator[None]:
+        self.pollers.append(poller)
+        try:
+            yield
+        finally:
+            self.pollers.remove(poller)
+
+    def cancel(self) -> None:
+        """Safe from any thread. It names the current operation, so that it cannot hit a later one."""
+        self._cancelled = self.operation
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled == self.operation
+
+    def resume(self) -> None:
+        self.breakpoints.apply(self.debug)
+        self.debug.resume()
+
+    def depart(self) -> None:
+        """Resume from a stop that has been reported, without stopping there again."""
+        pc = self.debug.read_registers(["pc"])["pc"]
+        if pc in self.breakpoints and self.step(pc).reason not in (Reason.REQUEST, Reason.BREAKPOINT):
+            return  # the next wait finds the core halted
+        self.resume()
+
+    def step(self, pc: int) -> Halt:
+        """Run the instruction at `pc`, or the whole of a trap."""
+        if self._serve_trap(pc):
+            return Halt(Reason.REQUEST, self.debug.read_registers(["pc"])["pc"])
+        self.breakpoints.apply(self.debug, without=pc)
+        self.debug.step()
+        halt = self.debug.why_halted()
+        if halt.pc == pc and self.on_stray_trap(halt):
+            return Halt(Reason.REQUEST, self.debug.read_registers(["pc"])["pc"])
+        return halt
+
+    def follow(
+        self,
+        stops: Container[int],
+        deadline: float,
+        *,
+        while_running: Callable[[], bool] | None = None,
+        once_halted: Callable[[], bool] | None = None,
+        cancellable: bool = True,
+    ) -> Halt | None:
+        """Follow a running core, serving traps, to one of `stops`, a watchpoint or an arranged halt.
+
+        Returns None instead as soon as either of the given conditions holds.
+        """
+        while self._wait(deadline, while_running, cancellable):
+            if once_halted is not None and once_halted():
+                return None
+            halt = self.debug.why_halted()
+            if halt.reason in (Reason.WATCHPOINT, Reason.REQUEST):
+                return halt
+            if halt.reason is not Reason.BREAKPOINT:
+                raise Derailed(Why.HALTED)
+            if halt.pc in stops:
+                return halt
+            if not (self._serve_trap(halt.pc) or self.on_stray_trap(halt)):
+                if halt.pc not in self.breakpoints:
+                    raise Derailed(Why.HALTED)
+                self.check_time(deadline, cancellable)
+                self.depart()  # an outer run's breakpoint, met by a nested call
+                continue
+            self.check_time(deadline, cancellable)
+            self._poll()
+            self.resume()
+        return None
+
+    def check_time(self, deadline: float, cancellable: bool = True) -> None:
+        if cancellable and self.cancelled:
+            raise Derailed(Why.CANCELLED)
+        if time.monotonic() > deadline:
+            raise Derailed(Why.TIMEOUT)
+
+    def interlude(self, action: Callable[[], None]) -> None:
+        """From a poller: do something that needs a halted core."""
+        if self.debug.wait(0):
+            action()
+            return
+        self.debug.halt()
+        action()
+        if self.debug.why_halted().reason is Reason.REQUEST:
+            self.debug.resume()
+
+    def _serve_trap(self, pc: int) -> bool:
+        trap = self.breakpoints.traps.get(pc)
+        if trap is None:
+            return False
+        with self.aside():
+            trap()
+        return True
+
+    def _poll(self) -> None:
+        if self.pollers and (now := time.monotonic()) >= self._next_poll:
+            self._next_poll = now + _POLL_S
+            for poller in self.pollers:
+                poller()
+
+    def _wait(self, deadline: float, condition: Callable[[], bool] | None, cancellable: bool) -> bool:
+        """True once the core has halted; False, with the core running, once `condition` holds."""
+        pause = 0.001
+        while condition is None or not condition():
+            if self.debug.wait(pause):
+                return True
+            if condition is not None and condition():
+                break
+            try:
+                self.check_time(deadline, cancellable)
+                self._poll()
+            except Derailed:
+                self.debug.halt()
+                raise
+            pause = min(2 * pause, _POLL_S)
+        return False

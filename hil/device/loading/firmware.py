@@ -1,0 +1,212 @@
+"""What `device.load` was given, worked out into bytes, symbols and a place for the runtime. No device I/O."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hil.abi.conventions import Convention, convention_for
+from hil.abi.layout import align_up
+from hil.abi.plan import CallPlan
+from hil.backends.base import DebugDevice, LowLevelDevice
+from hil.build.image import Options, build_image
+from hil.build.placement import Placement
+from hil.device.control.wire import aligned
+from hil.device.control.workspace import (
+    KIB,
+    Area,
+    Workspace,
+    between,
+    divide,
+    end_within,
+    furnish,
+    spare_area,
+)
+from hil.errors import HilError, SymbolError, Unsupported
+from hil.symbols.elf import ElfFile
+from hil.symbols.table import SymbolTable
+from hil.symbols.types import FunctionType
+from hil.target.model import Region, Target
+
+_HOST_RUNTIME_SIZE = 1024 * KIB
+_LARGEST_STACK_GUARD = 8 * 1024 * KIB
+_VECTOR_ALIGN = 2 * KIB
+
+
+@dataclass(eq=False)
+class Firmware:
+    name: str
+    elves: tuple[ElfFile, ...]  # the last one is the application, whose names an Image has
+    chunks: Sequence[tuple[int, bytes]]
+    find_workspace: Callable[[], Workspace]
+    #: The part of a named region that buffers may use.
+    find_free: Callable[[Region], Region]
+    ready: str | None = None
+    #: The options of a source build; None for somebody else's firmware.
+    options: Options | None = None
+    #: True when a reset does not lead to the firmware, and we start it by hand.
+    started_by_hand: bool = False
+    #: What the meter has found its own overhead to be, with and without a watchdog.
+    calibrations: dict[bool, bytes] = field(default_factory=dict)
+
+    @property
+    def from_sources(self) -> bool:
+        """We built it, and so know its start-up code and its stack."""
+        return self.options is not None
+
+    @functools.cached_property
+    def tables(self) -> tuple[SymbolTable, ...]:
+        return tuple(SymbolTable(elf) for elf in self.elves)
+
+    @functools.cached_property
+    def convention(self) -> Convention:
+        return convention_for(self.elves[-1].machine, self.elves[-1].float_abi)
+
+    @functools.cached_property
+    def plan(self) -> Callable[[FunctionType], CallPlan]:
+        """Remembered here, since each test loads the firmware anew."""
+        return functools.lru_cache(maxsize=1024)(self.convention.plan)
+
+    @functools.cached_property
+    def ready_addresses(self) -> Sequence[int]:
+        application = self.elves[-1]
+        if self.ready is None and self.from_sources and (main := application.symbol("main")):
+            return [application.code_address(main.address)]  # without reading any DWARF
+        try:
+            return self.tables[-1].breakpoints(self.ready or "main")
+        except SymbolError as error:
+            raise SymbolError(f"{self.name} has no such ready point; set `ready=`. {error}") from None
+
+    @functools.cached_property
+    def variables(self) -> tuple[Region, ...]:
+        """Where the writable globals are."""
+        sections = (section for elf in self.elves for section in elf.sections)
+        return tuple(
+            Region(s.name, s.address, s.size) for s in sections if s.name.startswith((".data", ".bss"))
+        )
+
+    @functools.cached_property
+    def workspace(self) -> Workspace:
+        """Worked out when first needed: flashing and driving firmware need no room and no compiler."""
+        return self.find_workspace()
+
+
+def bare(backend: LowLevelDevice) -> Firmware:
+    """No firmware at all, for buffers and the runtime's own services."""
+    target = backend.target
+
+    def find_workspace() -> Workspace:
+        area = spare_area(backend) or divide(backend, target.scratch.get("data") or target.memory["ram"])
+        if "code" in target.scratch:
+            return furnish(target, area, target.scratch["code"], [area.rest])
+        if isinstance(backend, DebugDevice) and (backend.spare_flash or backend.loads_objects):
+            flash = target.memory["flash"]
+            return furnish(
+                target, area, between("flash", flash.origin + flash.size // 2, flash.end), [area.rest]
+            )
+        return runtime_in_ram(backend, area)
+
+    return Firmware("no firmware", (), (), find_workspace, lambda region: region)
+
+
+def runtime_in_ram(backend: LowLevelDevice, area: Area) -> Workspace:
+    code = between(area.rest.name, align_up(area.rest.origin, KIB), area.rest.end)
+    try:
+        workspace = furnish(backend.target, area, code, [], code_in_ram=True)
+    except HilError as error:
+        error.add_note(
+            f"The runtime was to run from {code}. `scratch.code` in the target file can give it flash."
+        )
+        raise
+    assert workspace.free_code is not None
+    return replace(workspace, free_ram=(workspace.free_code,), free_code=None)
+
+
+def _below(target: Target, stack: Region) -> Region | None:
+    """The largest MPU region just below the stack that holds no memory of the target's."""
+    size = min(stack.origin & -stack.origin, _LARGEST_STACK_GUARD)
+    regions = (*target.memory.values(), *target.scratch.values())
+    while size >= KIB and any(region.overlaps(stack.origin - size, size) for region in regions):
+        size //= 2
+    return Region("stack guard", stack.origin - size, size) if size >= KIB else None
+
+
+class SourceBuilder:
+    """Places and builds sources for one backend, and remembers the outcome."""
+
+    def __init__(self, backend: LowLevelDevice) -> None:
+        self._backend = backend
+        self._target = backend.target
+        self._describe = functools.lru_cache(maxsize=32)(self._describe_image)
+        self._place = functools.cache(self._find_placement)
+
+    def build(self, files: Sequence[Path], options: Options, ready: str | None, ram: bool) -> Firmware:
+        ram = self._target.is_cortex_m and (
+            ram or not isinstance(self._backend, DebugDevice) or "flash" not in self._target.memory
+        )
+        if not self._target.is_cortex_m and not getattr(self._backend, "loads_objects", False):
+            raise Unsupported(
+                f"the {self._backend.device_type} backend cannot load code for {self._target.cpu}"
+            )
+        path = build_image(self._target, files, options, self._place(ram)[0])
+        firmware = self._describe(path, ", ".join(file.name for file in files), ready, ram)
+        firmware.options = options
+        return firmware
+
+    def _find_placement(self, ram: bool) -> tuple[Placement, Area, Workspace | None]:
+        """The image's place; and the runtime's, unless that depends on where the image ends."""
+        backend, memory = self._backend, self._target.memory
+        spare = spare_area(backend)
+        area = spare or divide(backend, memory["ram"])
+        data = memory["ram"] if spare else area.rest
+        top = area.stack.end
+        if not self._target.is_cortex_m:
+            flash = memory["flash"]
+            workspace = furnish(self._target, area, Region("flash", flash.origin, _HOST_RUNTIME_SIZE), [])
+            code = between("flash", flash.origin + _HOST_RUNTIME_SIZE, flash.end)
+            return Placement(code, data, top), area, workspace
+        if not ram:
+            return (
+                Placement(memory["flash"], data, top, stack_guard=_below(self._target, area.stack)),
+                area,
+                None,
+            )
+        workspace = runtime_in_ram(backend, replace(area, rest=data))
+        (rest,) = workspace.free_ram
+        origin = align_up(rest.origin, _VECTOR_ALIGN)
+        middle = align_up((origin + rest.end) // 2, KIB)
+        code, data = between("ram", origin, middle), between("ram", middle, rest.end)
+        talks = isinstance(backend, DebugDevice)  # nobody else would serve a semihosting trap
+        return Placement(code, data, top, vectors_at_origin=False, semihosting=talks), area, workspace
+
+    def _describe_image(self, path: Path, name: str, ready: str | None, ram: bool) -> Firmware:
+        target, elf = self._target, ElfFile(path)
+        placement, area, early = self._place(ram)
+        code_end = end_within(placement.code, [elf])
+        data = placement.data
+        if target.is_cortex_m:
+            data_end = elf.symbol("hil_data_end")
+            assert data_end is not None
+            data = between(data.name, aligned(data_end.address), data.end)
+        free_ram = [data if target.memory["ram"].contains(area.stack.origin) else area.rest]
+
+        def find_workspace() -> Workspace:
+            # A coarse step lets small images share one build of the runtime, and one flashing.
+            step = 16 * KIB if placement.code.size >= 128 * KIB else KIB
+            if early is None:
+                code = between("flash", align_up(code_end, step), placement.code.end)
+                return furnish(target, area, code, free_ram)
+            code = between(
+                "modules", align_up(code_end, KIB if ram else _HOST_RUNTIME_SIZE), placement.code.end
+            )
+            return replace(early, free_ram=tuple(free_ram), free_code=code)
+
+        def find_free(region: Region) -> Region:
+            return (
+                data if region.name == "ram" else between(region.name, end_within(region, [elf]), region.end)
+            )
+
+        by_hand = ram or not target.is_cortex_m
+        return Firmware(name, (elf,), elf.chunks, find_workspace, find_free, ready, started_by_hand=by_hand)

@@ -1,0 +1,124 @@
+"""From the arguments of `device.load` to a description of the firmware."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hil.backends.base import LowLevelDevice
+from hil.build.image import Options
+from hil.device.loading.firmware import Firmware, SourceBuilder
+from hil.device.loading.foreign import RAW_SUFFIXES, describe_linked
+from hil.errors import ArgumentError, BuildError
+from hil.symbols.elf import is_linked_elf
+
+__tracebackhide__ = True
+
+PathLike = str | os.PathLike[str]
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".s", ".o", ".a")
+_REMEMBERED = 8
+#: A file changed this recently could change again without its time stamp showing it.
+_SETTLED_NS = 2 * 10**9
+
+
+class Loader:
+    def __init__(self, backend: LowLevelDevice) -> None:
+        #: Where relative paths start; None is the working directory.
+        self.folder: Path | None = None
+        self._backend = backend
+        self._builder = SourceBuilder(backend)
+        self._linked: dict[object, Firmware] = {}
+
+    def files(self, given: Sequence[PathLike]) -> list[Path]:
+        if not given:
+            raise ArgumentError("there is nothing to load; name C sources, or a linked ELF file")
+        paths = [self._path(file) for file in given]
+        for path in paths:
+            if not os.path.isfile(path):  # Path.is_file raises for a name that is too long
+                start = "" if self.folder is None else f"; relative paths start at {self.folder}"
+                raise BuildError(f"there is no file {path}{start}")
+        return paths
+
+    def options(
+        self,
+        cflags: str | Iterable[str],
+        defines: Mapping[str, object] | None,
+        include: PathLike | Iterable[PathLike],
+        mocks: str | Iterable[str] = (),
+    ) -> Options:
+        if defines is not None and not isinstance(defines, Mapping):
+            raise ArgumentError(f"defines={defines!r} must be a dict, such as {{'N': 8, 'NDEBUG': None}}")
+        try:
+            flags = shlex.split(cflags) if isinstance(cflags, str) else cflags
+        except ValueError as error:
+            raise ArgumentError(f"cflags={cflags!r} cannot be split: {error}; pass a list") from None
+        return Options(
+            cflags=_texts(flags, "cflags"),
+            defines={name: _macro(value) for name, value in (defines or {}).items()},
+            include=tuple(map(self._path, _texts(include, "include"))),
+            mocks=_texts(mocks, "mocks"),
+        )
+
+    def describe(self, files: Sequence[Path], options: Options, ready: str | None, ram: bool) -> Firmware:
+        _check_ready(ready)
+        linked = [file for file in files if _is_linked(file)]
+        if not linked:
+            return self._builder.build(files, options, ready, ram)
+        if len(linked) < len(files):
+            raise ArgumentError(
+                f"{linked[0].name} is already linked; add sources to it with device.load_module"
+            )
+        if options.cflags or options.defines or options.include or ram:
+            raise ArgumentError(
+                f"{linked[0].name} is loaded unchanged, so cflags, defines, include and ram do not apply"
+            )
+        firmware = self.describe_linked(files, ready)
+        for name in options.mocks:
+            firmware.tables[-1].check_interceptable(name)
+        return firmware
+
+    def describe_linked(self, files: Sequence[Path], ready: str | None) -> Firmware:
+        _check_ready(ready)
+        stats = [file.stat() for file in files]
+        key = (tuple(files), tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats), ready)
+        if key in self._linked:
+            return self._linked[key]
+        firmware = describe_linked(self._backend, files, ready)
+        if all(time.time_ns() - stat.st_mtime_ns > _SETTLED_NS for stat in stats):
+            self._linked[key] = firmware
+            if len(self._linked) > _REMEMBERED:
+                del self._linked[next(iter(self._linked))]
+        return firmware
+
+    def _path(self, given: PathLike) -> Path:
+        if not isinstance(given, str | os.PathLike):
+            raise ArgumentError(f"{given!r} is not a path; pass each file as an argument of its own")
+        return Path(os.path.abspath(os.path.join(self.folder or "", given)))
+
+
+def _check_ready(ready: object) -> None:
+    if not isinstance(ready, str | None):
+        raise ArgumentError(f"ready={ready!r} must be one function's name, or 'file.c:21'")
+
+
+def _is_linked(file: Path) -> bool:
+    suffix = file.suffix.lower()
+    return suffix not in _SOURCE_SUFFIXES and (
+        suffix in (*RAW_SUFFIXES, ".elf", ".axf") or is_linked_elf(file)
+    )
+
+
+def _texts(given: object, what: str) -> tuple[str, ...]:
+    """One string or path, or several."""
+    items: list[Any] = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(item, str | os.PathLike) for item in items):
+        raise ArgumentError(f"{what}={given!r} must be a string or a list of strings")
+    return tuple(os.fspath(item) for item in items)
+
+
+def _macro(value: object) -> str | None:
+    return None if value is None else str(int(value) if isinstance(value, bool) else value)

@@ -1,0 +1,1 @@
+"""The ways in which firmware prints, gathered into one stream."""

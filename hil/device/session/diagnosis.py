@@ -1,0 +1,274 @@
+"""Turns a core that went astray into an error that says why, where, and how it got there."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hil.backends import cortex_m
+from hil.backends.base import DebugDevice, Halt, Reason
+from hil.device.control import faults, wire
+from hil.device.control.cstring import read_string
+from hil.device.control.flow import Derailed, Why
+from hil.device.control.workspace import Workspace
+from hil.device.loading.boot import FATAL_FUNCTIONS
+from hil.errors import (
+    BudgetExceeded,
+    Cancelled,
+    DeviceFault,
+    DeviceLost,
+    DeviceTimeout,
+    HilError,
+    MemoryCorruption,
+    Unsupported,
+)
+
+if TYPE_CHECKING:
+    from hil.device.session.session import Session
+    from hil.symbols.unwind import Frame
+
+_FRAMES_SHOWN = 12
+_ARGUMENT_REGISTERS = {
+    "arm": ("r0", "r1", "r2", "r3"),
+    "x86_64": ("rdi", "rsi", "rdx", "rcx"),
+    "aarch64": ("x0", "x1", "x2", "x3"),
+}
+
+
+def diagnose(session: Session, event: Derailed, what: str) -> HilError:
+    debug = session.core.flow.debug
+    halt = debug.why_halted()
+    if halt.last_registers is not None:
+        return _post_mortem(session, halt, what)
+    registers = all_registers(debug)
+    in_fault = registers.get("xpsr", 0) & cortex_m.XPSR_IPSR in cortex_m.FAULTS
+    if event.why is Why.HALTED or halt.reason in (Reason.FAULT, Reason.LOCKUP) or in_fault:
+        return _Crash(session, halt, registers, what).explain(event.detail)
+    if event.why is Why.BUDGET and registers.get("xpsr", 0) & cortex_m.XPSR_IPSR == cortex_m.NMI:
+        registers = faults.interrupted(debug, registers) or registers
+    frames = backtrace(session, registers)
+    kind: type[Cancelled | BudgetExceeded | DeviceTimeout]
+    if event.why is Why.CANCELLED:
+        kind, cause = Cancelled, "was cancelled"
+    elif event.why is Why.BUDGET:
+        kind, cause = BudgetExceeded, event.detail
+    else:
+        kind, cause = DeviceTimeout, _timed_out(session, registers)
+    return kind(report(f"{what} {cause}", frames), address=registers["pc"], backtrace=frames)
+
+
+def _timed_out(session: Session, registers: Mapping[str, int]) -> str:
+    cause = f"did not finish within {session.core.timeout_s:g} s (device.timeout_s)"
+    return cause + asleep_note(session.core.flow.debug, registers)
+
+
+def asleep_note(debug: DebugDevice, registers: Mapping[str, int]) -> str:
+    if debug.target.is_cortex_m and (instruction := faults.sleeping_in(debug, registers["pc"])):
+        return f"; the core sleeps in {instruction}, waiting for an interrupt that has not come"
+    return ""
+
+
+def all_registers(debug: DebugDevice) -> dict[str, int]:
+    """The general registers, and in a handler the stack pointer that leads out of it."""
+    registers = debug.read_registers()
+    if registers.get("xpsr", 0) & cortex_m.XPSR_IPSR:
+        with contextlib.suppress(Unsupported):
+            registers |= debug.read_registers(["psp"])
+    return registers
+
+
+def backtrace(session: Session, registers: Mapping[str, int], *, core_is_gone: bool = False) -> list[Frame]:
+    from hil.symbols.unwind import unwind
+
+    workspace = _workspace(session)
+
+    def read(address: int, size: int) -> bytes:
+        if core_is_gone and session.memory.window(address, size) is None:
+            raise DeviceLost("the core is gone")
+        return (
+            session.memory.read(address, size) if core_is_gone else session.core.backend.read(address, size)
+        )
+
+    return unwind(session.tables, registers, read, workspace.code.contains if workspace else lambda pc: False)
+
+
+def report(headline: str, frames: Sequence[Frame]) -> str:
+    """The headline, the innermost source line that can be shown, and the backtrace."""
+    lines = [headline]
+    for frame in frames:
+        if text := source_line(frame.file, frame.line):
+            lines.append(f"  {frame.file}:{frame.line}: {text}")
+            break
+    if frames:
+        lines.append("Backtrace, innermost first:")
+        lines += [f"  #{index} {frame}" for index, frame in enumerate(frames[:_FRAMES_SHOWN])]
+        if len(frames) > _FRAMES_SHOWN:
+            lines.append(f"  ... and {len(frames) - _FRAMES_SHOWN} more")
+    return "\n".join(lines)
+
+
+def source_line(file: str | None, line: int | None) -> str | None:
+    if not file or not line or not Path(file).is_file():
+        return None
+    with contextlib.suppress(OSError, IndexError):
+        return Path(file).read_bytes().splitlines()[line - 1].decode(errors="replace").strip()
+    return None
+
+
+def overflow_advice(workspace: Workspace) -> str:
+    return (
+        f"stack overflow: it needs more than the {workspace.stack.size} bytes of stack; look for "
+        "recursion or a large local array, or raise `build.stack` in the target file"
+    )
+
+
+def _workspace(session: Session) -> Workspace | None:
+    ours = session.memory.has_runtime or session.firmware.from_sources
+    return session.firmware.workspace if ours else None
+
+
+def _post_mortem(session: Session, halt: Halt, what: str) -> HilError:
+    registers = halt.last_registers or {}
+    frames = backtrace(session, registers, core_is_gone=True) if "pc" in registers else []
+    cause = faults.LOCKUP if halt.reason is Reason.LOCKUP else halt.detail or halt.reason.value
+    return DeviceFault(
+        report(f"{what} crashed: {cause}", frames), address=registers.get("pc"), backtrace=frames
+    )
+
+
+class _Crash:
+    def __init__(self, session: Session, halt: Halt, registers: dict[str, int], what: str) -> None:
+        self._session = session
+        self._debug = debug = session.core.flow.debug
+        self._halt = halt
+        self._what = what
+        self._workspace = _workspace(session)
+        self._registers = registers
+        self._fault: faults.Fault | None = None
+        exception = registers.get("xpsr", 0) & cortex_m.XPSR_IPSR
+        at_entry = halt.reason is Reason.FAULT
+        if debug.target.is_cortex_m and (at_entry or exception in cortex_m.FAULTS):
+            stack = self._workspace.stack if self._workspace else None
+            self._fault = faults.decode(debug, registers, at_entry, stack)
+            self._registers = self._fault.registers
+
+    def explain(self, detail: str) -> HilError:
+        halt, fault, registers = self._halt, self._fault, self._registers
+        frames = backtrace(self._session, registers) if "pc" in registers else []
+        address = (fault.address if fault else halt.address) if halt.reason is not Reason.LOCKUP else None
+        if self._lacks_privilege(address):
+            return Unsupported(
+                f"{self._what} needs a privileged core, and this target cannot make it so where the firmware "
+                "is stopped; choose a `ready` point before the firmware drops its privilege"
+            )
+        if self._overflowed():
+            assert self._workspace is not None
+            headline = f"{self._what}: {overflow_advice(self._workspace)}"
+            if not any(frame.function for frame in frames):
+                frames = []
+            if not frames and (deepest := self._deepest_caller()):
+                headline += f". The deepest call that can be traced is in {deepest}"
+            return MemoryCorruption(report(headline, frames), address=registers["sp"], backtrace=frames)
+        if fatal := self._fatal_call():
+            frames = [frame for frame in frames if frame.function not in FATAL_FUNCTIONS] or frames
+        cause = detail or fatal or self._cause()
+        if self._workspace and self._workspace.code.contains(registers.get("pc", -1)):
+            cause += ", on the way into or out of the call; stray writes may have damaged the stack"
+        address = registers.get("pc") if address is None else address
+        return DeviceFault(
+            report(f"{self._what} crashed: {cause}", frames), address=address, backtrace=frames
+        )
+
+    def _cause(self) -> str:
+        halt, fault = self._halt, self._fault
+        if halt.reason is Reason.LOCKUP:
+            return faults.LOCKUP + (f", after {fault.cause}" if fault else "")
+        if fault:
+            return fault.cause
+        if halt.reason is Reason.RESET:
+            return "an unexpected reset, from a watchdog or the firmware's own request"
+        if halt.reason is Reason.BREAKPOINT:
+            return f"{faults.STRAY_BREAKPOINT} at {halt.pc:#x}"
+        cause = halt.detail or halt.reason.value
+        if halt.address is not None and f"{halt.address:#x}" not in cause:
+            cause += f" at {halt.address:#x}"
+        if self._workspace and not self._workspace.stack.contains(sp := self._registers["sp"] - 1):
+            return f"{cause}; the stack pointer is wild: {sp + 1:#x}"
+        if halt.address == halt.pc and not self._name_at(halt.pc) and "SIGILL" not in cause:
+            return f"{cause}; {faults.BAD_CALL}"
+        if halt.address is not None and halt.address < faults.NULL_PAGE:
+            return f"{faults.NULL} at {halt.address:#x} ({halt.detail or halt.reason.value})"
+        return cause
+
+    def _name_at(self, pc: int) -> str | None:
+        symbols = (table.elf.symbol_at(pc) for table in self._session.tables)
+        return next((symbol.name for symbol in symbols if symbol), None)
+
+    def _fatal_call(self) -> str | None:
+        """If the core stands at the entry of `abort` or the like, say so, with the arguments."""
+        pc = self._registers.get("pc")
+        for elf in (table.elf for table in self._session.tables):
+            names = [s.name for s in elf.symbols if elf.code_address(s.address) == pc]
+            arguments = [self._registers.get(name, 0) for name in _ARGUMENT_REGISTERS[elf.machine]]
+            if supplied := [name.removeprefix("hil_supplied_") for name in names if "hil_supplied_" in name]:
+                return (
+                    f"it called {supplied[0]}(), which `mocks=` supplied, while nothing mocks it; "
+                    f"use `with device.mock({supplied[0]!r}, ...)`"
+                )
+            if "__assert_func" in names:
+                return self._failed_assert(arguments[3], arguments[0], arguments[1])
+            if "__assert_fail" in names:
+                return self._failed_assert(arguments[0], arguments[1], arguments[2] & 0xFFFFFFFF)
+            if "abort" in names:
+                return "it called abort()"
+            if "exit" in names or "_exit" in names:
+                return f"it called exit({(arguments[0] + 2**31) % 2**32 - 2**31})"
+        return None
+
+    def _failed_assert(self, expression: int, file: int, line: int) -> str:
+        try:
+            text, name = (
+                read_string(self._debug.read, at, 1024).decode(errors="replace") for at in (expression, file)
+            )
+        except HilError:
+            return "an assert failed"
+        return f"assert({text}) failed at {Path(name).name}:{line}"
+
+    def _lacks_privilege(self, address: int | None) -> bool:
+        levels, workspace = self._session.core.levels, self._workspace
+        if not levels or levels[-1].privileged or workspace is None:
+            return False
+        ours = (workspace.code, workspace.stack, *workspace.free_ram)
+        places = (self._registers.get("pc", -1), -1 if address is None else address)
+        return "pc" not in self._registers or any(
+            place >= cortex_m.SYSTEM_SPACE or any(region.contains(place) for region in ours)
+            for place in places
+        )
+
+    def _overflowed(self) -> bool:
+        if self._workspace is None:
+            return False
+        stack, levels = self._workspace.stack, self._session.core.levels
+        if not self._session.firmware.from_sources and not (levels and levels[-1].on_our_stack):
+            return False
+        sp = self._registers["sp"]
+        if stack.origin - faults.LARGEST_FRAME <= sp < stack.origin + len(wire.CANARY):
+            region = self._debug.target.region_of(sp)  # where an RTOS may have a stack of its own
+            return region is None or region.name == "flash" or sp >= stack.origin - stack.size
+        address = self._fault.address if self._fault else self._halt.address
+        below = address is not None and stack.contains(sp) and sp - 512 <= address < stack.origin
+        return below or (self._fault is not None and self._fault.stack_limit and stack.contains(sp))
+
+    def _deepest_caller(self) -> str | None:
+        """The exception frame was lost, so look for the last return address that the stack did take."""
+        assert self._workspace is not None
+        stack = self._workspace.stack
+        words = memoryview(self._debug.read(stack.origin, min(stack.size, 4096))).cast("I")
+        for word in words:
+            for table in self._session.tables:
+                symbol = table.elf.symbol_at(word - 1) if word & 1 else None
+                if symbol and symbol.kind == "function" and faults.follows_call(self._debug, word - 1):
+                    return f"{symbol.name}()"
+        return None

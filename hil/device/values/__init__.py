@@ -1,0 +1,1 @@
+"""C values as Python holds them, and Python values as C gets them."""

@@ -1,0 +1,183 @@
+"""Python values as C arguments: what each kind of value means where C wants a pointer."""
+
+from __future__ import annotations
+
+import functools
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hil.abi import values
+from hil.abi.conventions import CallPlan
+from hil.abi.dlpack import dltensor_members, is_dltensor
+from hil.abi.layout import is_byte
+from hil.device.values.reference import Reference
+from hil.device.values.staging import Access, Array, Staged, can_take_back, stage_array
+from hil.errors import ArgumentError
+from hil.symbols.types import CType, FunctionType, PointerType, StructType, VoidType
+
+if TYPE_CHECKING:
+    from hil.device.session.session import Session
+
+__tracebackhide__ = True
+
+
+class Arguments:
+    """The arguments of one request. What `pack` returns is complete only after `fix_addresses`."""
+
+    def __init__(self, session: Session) -> None:
+        self.pieces: list[Staged] = []
+        self.by_label: dict[str, Staged] = {}
+        #: What was passed that already lives on the device: (it, its place in the call, whether as const).
+        self.references: list[tuple[Reference, str, bool]] = []
+        self._session = session
+        self._word_size = session.core.backend.target.word_size
+        self._fixups: list[tuple[bytearray, int, Staged]] = []
+        self._structs: dict[int, tuple[object, StructType, Staged]] = {}  # by the id of the value, kept alive
+        self._unpacked: list[tuple[object, StructType, Staged]] = []
+
+    def for_call(self, plan: CallPlan, labels: Sequence[str], args: Sequence[object]) -> list[bytearray]:
+        packed = []
+        for slot, what, value in zip(plan.slots, labels, args, strict=True):
+            data = self.pack(slot.type, value, what)
+            packed.append(self.pointer_to(self.scratch(data, what)) if slot.indirect else data)
+        return packed
+
+    def pack(self, ctype: CType, value: object, what: str, *, extend: bool = False) -> bytearray:
+        """With `extend`, a dict may fill a flexible array member."""
+        if isinstance(ctype, PointerType):
+            found = self._address(ctype, value, what)
+            if isinstance(found, int):
+                return bytearray(found.to_bytes(ctype.size, "little"))
+            self.by_label[what] = found
+            return self.pointer_to(found)
+        pending: list[tuple[int, Staged]] = []
+
+        def on_pointer(pointer: PointerType, member: object, place: str, offset: int) -> int:
+            found = self._address(pointer, member, place)
+            if isinstance(found, int):
+                return found
+            pending.append((offset, found))
+            return 0
+
+        data = bytearray(values.pack(ctype, value, what, on_pointer, extend=extend))
+        self._fixups += [(data, offset, piece) for offset, piece in pending]
+        return data
+
+    def scratch(self, data: bytearray, what: str) -> Staged:
+        """Memory that C may write, and nobody reads back but the caller."""
+        piece = Staged(what, data, len(data), Access.WRITABLE)
+        self.pieces.append(piece)
+        return piece
+
+    def pointer_to(self, piece: Staged) -> bytearray:
+        data = bytearray(self._word_size)
+        self._fixups.append((data, 0, piece))
+        return data
+
+    def fix_addresses(self) -> None:
+        size = self._word_size
+        for data, offset, piece in self._fixups:
+            data[offset : offset + size] = piece.resolve().to_bytes(size, "little")
+
+    def _address(self, pointer: PointerType, value: object, what: str) -> int | Staged:
+        target = pointer.target
+        if isinstance(value, np.ndarray):
+            return self._stage_array(target, value, what)
+        if isinstance(value, bytearray | bytes | str | memoryview):
+            return self._stage_bytes(target, value, what)
+        if isinstance(value, Mapping | values.Record | np.void) and isinstance(target, StructType):
+            return self._stage_struct(target, value, what)
+        address = lasting_address(self._session, pointer, value, what)
+        if isinstance(value, Reference):
+            self.references.append((value, what, target.const))
+        return address
+
+    def _stage_struct(self, target: StructType, value: object, what: str) -> Staged:
+        """One dict is one struct, wherever it appears. The queue spares rings and lists a recursion."""
+        known = self._structs.get(id(value))
+        if known is not None and values.compatible(known[1], target):
+            if not target.const:
+                known[2].access = Access.FROZEN
+            return known[2]
+        staged = self._stage_frozen(target, bytearray(), what)
+        self._structs[id(value)] = entry = (value, target, staged)
+        self._unpacked.append(entry)
+        if len(self._unpacked) == 1:  # the outermost, which packs those that it leads to as well
+            for item, ctype, piece in self._unpacked:
+                piece.data = self.pack(ctype, item, piece.what, extend=True)
+                piece.size = len(piece.data)
+            self._unpacked.clear()
+        return staged
+
+    def _stage_array(self, target: CType, array: Array, what: str) -> Staged:
+        if isinstance(array, np.ma.MaskedArray):
+            raise ArgumentError(f"{what} is a masked array, and C cannot see its mask; pass `.filled(value)`")
+        if not suits(target, array.dtype):
+            if is_dltensor(target):
+                data = self.pack(target, dltensor_members(array, target), what)
+                return self._stage_frozen(target, data, what)
+            values.check_elements(target, array.dtype, what)
+        return self._stage(target, array, what)
+
+    def _stage(self, target: CType, array: Array, what: str) -> Staged:
+        access = Access.CONST if target.const else Access.WRITABLE if can_take_back(array) else Access.FROZEN
+        return stage_array(array, what, access, self.pieces)
+
+    def _stage_bytes(self, target: CType, value: bytearray | bytes | str | memoryview, what: str) -> Staged:
+        if not (isinstance(target, VoidType) or is_byte(target)):
+            raise ArgumentError(
+                f"{what}: {type(value).__name__} stands only for bytes or void, not {target} *; "
+                "pass a NumPy array of the matching dtype"
+            )
+        try:
+            array = np.frombuffer(
+                values.encode_text(value, what) if isinstance(value, str) else value, np.uint8
+            )
+        except (ValueError, BufferError) as error:
+            raise ArgumentError(f"{what} cannot be passed as bytes: {error}") from None
+        return self._stage(target, array, what)
+
+    def _stage_frozen(self, target: CType, data: bytearray, what: str) -> Staged:
+        piece = Staged(what, data, len(data), Access.CONST if target.const else Access.FROZEN)
+        self.pieces.append(piece)
+        return piece
+
+
+def lasting_address(session: Session, pointer: PointerType, value: object, what: str) -> int:
+    """The address of something that outlives a call."""
+    if value is None:
+        return 0
+    if isinstance(value, Reference):
+        return value._address_as(session, pointer, what)
+    if isinstance(pointer.target, FunctionType) and callable(value):
+        return session.interceptor.callback(pointer.target, value, what)
+    if isinstance(value, np.ndarray | bytes | bytearray | str | Mapping):
+        fix = "it would live for one call only, and leave a dangling pointer; use device.put or device.new"
+    elif isinstance(value, int | np.integer):
+        fix = "a bare integer is no pointer; pass None, an array, or device.pointer(address, type)"
+    elif isinstance(pointer.target, FunctionType):
+        fix = "pass a Kernel or a Python callable"
+    else:
+        fix = "pass a NumPy array, a Buffer, an object from device.new, a Pointer or None"
+    raise ArgumentError(f"{what}={show(value)} cannot stand for {pointer}: {fix}")
+
+
+def show(value: object) -> str:
+    """Briefly, for messages."""
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
+    if isinstance(value, Reference):
+        return repr(value)
+    return str(value) if isinstance(value, np.generic) else reprlib.repr(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def suits(target: CType, dtype: np.dtype[Any]) -> bool:
+    try:
+        values.check_elements(target, dtype, "")
+    except ArgumentError:
+        return False
+    return True

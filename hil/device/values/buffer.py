@@ -1,0 +1,190 @@
+"""Arrays on the device."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hil.abi import values
+from hil.abi.signature import array_of
+from hil.device.control.arena import Block
+from hil.device.values.staging import Array
+from hil.device.values.views import Place, View
+from hil.errors import ArgumentError
+from hil.symbols.types import ArrayType, CType
+
+__tracebackhide__ = True
+
+
+class Buffer(View):
+    """An array on the device. Contiguous slices are live views too, and can be passed to C."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, place: Place, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        super().__init__(place)
+        vars(self).update(shape=shape, dtype=dtype)
+
+    def read(self) -> Array:
+        """A copy."""
+        self._lifetime.check()
+        array = np.empty(self.shape, self.dtype)
+        self._session.read_into(self._address, array.reshape(-1).view(np.uint8).data)
+        return array
+
+    def write(self, value: object) -> None:
+        """Store an array of the same shape, or fill with one value."""
+        if isinstance(self._place.type, ArrayType) and not isinstance(
+            value, np.ndarray | np.generic | int | float | complex
+        ):
+            self._place.write(value)  # dicts, pointers and strings need the C type
+        else:
+            self._store(self._fit(value, self.shape))
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def __getitem__(self, key: Any) -> Any:
+        part = self._narrow(key)
+        if part is None:
+            copy = self._index(self.read(), key)
+            if isinstance(copy, np.ndarray):
+                copy.flags.writeable = False  # or a write to it would vanish
+            return copy
+        if part.shape:
+            return part
+        return (
+            part.read()[()].item()
+            if isinstance(part._place.type, _Untyped) and not self.dtype.names
+            else part._one()
+        )
+
+    def __setitem__(self, key: Any, value: object) -> None:
+        part = self._narrow(key)
+        if part is None:
+            whole = self.read()
+            whole[key] = self._fit(value, np.shape(self._index(whole, key)), self._index(whole, key).dtype)
+            self._store(whole)
+        elif part.shape or isinstance(part._place.type, _Untyped):
+            part.write(value)
+        else:
+            part._place.write(value)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-dimensional Buffer has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if len(self.shape) == 1 and self.dtype.kind in "bifc":
+            return iter(list(self.tolist()))
+        return (self[index] for index in range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.read() if dtype is None else self.read().astype(dtype)
+
+    def __eq__(self, other: object) -> Any:
+        return self.read() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self.read() != other
+
+    def __repr__(self) -> str:
+        return f"<Buffer {self.dtype}[{', '.join(map(str, self.shape))}] at {self._address:#x}>"
+
+    def _one(self) -> Any:
+        if not isinstance(self._place.type, _Untyped):
+            return self._place.value()
+        return np.frombuffer(self._place.load(), self.dtype)[0]  # read-only, or a write to it would vanish
+
+    def _store(self, array: Array) -> None:
+        data = array.tobytes()
+        self._place.store(data)
+        block = self._lifetime
+        if isinstance(block, Block) and block.size == len(data):
+            block.last_written = data
+
+    def _fit(self, value: object, shape: tuple[int, ...], dtype: np.dtype[Any] | None = None) -> Array:
+        if isinstance(value, bytes | bytearray) and self.dtype.itemsize == 1:
+            value = np.frombuffer(value, self.dtype)
+        array = values.convert_array(
+            value.read() if isinstance(value, Buffer) else value, dtype or self.dtype, repr(self)
+        )
+        if array.shape == shape or (array.ndim == 1 and array.size == math.prod(shape)):
+            return array.reshape(shape)
+        if array.ndim:
+            raise ArgumentError(
+                f"cannot write shape {array.shape} into shape {shape} of {self!r}; write to a slice"
+            )
+        return np.broadcast_to(array, shape)
+
+    def _index(self, array: Array, key: Any) -> Any:
+        try:
+            return array[key]
+        except (IndexError, ValueError, KeyError, TypeError) as error:
+            raise _BadIndex(f"{self!r}[{key!r}]: {error}") from None
+
+    def _narrow(self, key: Any) -> Buffer | None:
+        """The part that `key` selects, if it is contiguous."""
+        keys = key if isinstance(key, tuple) else (key,)
+        part = self
+        for position, index in enumerate(keys):
+            if not part.shape or isinstance(index, bool):
+                return None
+            length, inner = part.shape[0], part.shape[1:]
+            if isinstance(index, int | np.integer):
+                if not -length <= index < length:
+                    raise _BadIndex(f"index {index} is outside {self!r}")
+                start, shape = operator.index(index) % length, inner
+            elif _is_range(index) and position == len(keys) - 1:
+                start, stop, _ = index.indices(length)
+                shape = (max(0, stop - start), *inner)
+            else:
+                return None
+            place, stride = part._place, math.prod(inner) * self.dtype.itemsize
+            if isinstance(place.type, ArrayType):
+                element = place.type.element.as_const() if place.type.const else place.type.element
+                ctype = element if shape is inner else array_of(element, shape[0])
+            else:
+                ctype = untyped(shape, self.dtype)
+            name = f"{place.name}[{start}]" if shape is inner else place.name
+            part = Buffer(
+                replace(place, address=place.address + start * stride, type=ctype, name=name),
+                shape,
+                self.dtype,
+            )
+        return part
+
+    def _check_target(self, target: CType, what: str) -> None:
+        element = self._place.type
+        while isinstance(element, ArrayType):
+            element = element.element
+            if values.compatible(element, target):
+                return
+        values.check_elements(target, self.dtype, what)
+
+
+def _is_range(index: object) -> bool:
+    return (
+        isinstance(index, slice)
+        and index.step in (None, 1)
+        and all(end is None or isinstance(end, int | np.integer) for end in (index.start, index.stop))
+    )
+
+
+class _BadIndex(ArgumentError, IndexError):
+    pass
+
+
+class _Untyped(CType):
+    """The C type of a Buffer that only has a dtype."""
+
+
+def untyped(shape: tuple[int, ...], dtype: np.dtype[Any]) -> CType:
+    return _Untyped(name=str(dtype), size=math.prod(shape) * dtype.itemsize, align=dtype.alignment)

@@ -1,0 +1,46 @@
+"""What Buffers, objects, Pointers and Kernels have in common: they name something on one device."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NoReturn
+
+from hil.device.control.lifetime import Lifetime
+from hil.errors import ArgumentError
+from hil.symbols.types import CType, PointerType
+
+if TYPE_CHECKING:
+    from hil.device.session.session import Session
+
+
+class Reference:
+    _session: Session
+    _lifetime: Lifetime
+    _address: int
+
+    def _address_as(self, session: Session, pointer: PointerType, what: str) -> int:
+        """Its address, if it may be passed as `pointer` on that device."""
+        __tracebackhide__ = True
+        if session is not self._session:
+            raise ArgumentError(f"{what}: {self!r} is on another device; copy it with device.put(x.read())")
+        self._lifetime.check()
+        self._check_target(pointer.target, what)
+        return self._address
+
+    def _check_target(self, target: CType, what: str) -> None:
+        raise NotImplementedError
+
+    def _extent(self) -> int:
+        """How many bytes it covers, where that is known."""
+        return 0
+
+    def _pointers_held(self) -> list[tuple[str, int]]:
+        """The place and value of each pointer that it holds now."""
+        return []
+
+
+def refuse_attribute(reference: Reference, name: str) -> NoReturn:
+    """`cfg.gain = 3` must not pass for a write to the device."""
+    __tracebackhide__ = True
+    raise ArgumentError(
+        f"{reference!r} has no attribute {name} to set; write a member as x[{name!r}] = value"
+    )
