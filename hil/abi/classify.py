@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hil.abi.layout import align_up, is_flexible, is_ieee, member_span, parts, scalars
+from hil.abi.layout import is_flexible, is_ieee, member_span, parts, scalars
 from hil.errors import Unsupported
 from hil.symbols.types import (
     ArrayType,
@@ -70,22 +70,15 @@ def _filled(ctype: CType) -> bool:
     return next(scalars(ctype), None) is not None
 
 
-def eightbytes(ctype: CType) -> list[tuple[int, bool]] | None:
-    """(offset, is SSE) of each eightbyte that holds data; None for the MEMORY class (x86-64 psABI 3.2.3)."""
-    if ctype.size > 16 or any(map(_is_misaligned, scalars(ctype, every_element=False))):
-        return None
+def eightbytes(ctype: CType) -> dict[int, bool]:
+    """By offset, whether each eightbyte with data is SSE or else INTEGER (x86-64 psABI 3.2.3, rule 4)."""
     if any(map(_repeats_half_floats, parts(ctype))):
         raise refuse(ctype, "compilers disagree about a nested array of half floats")
     is_sse: dict[int, bool] = {}
     for member in scalars(ctype):
-        if _is_misaligned(member):
-            raise refuse(ctype, "compilers disagree about an array of packed structs")
         for start in range(member.offset & ~7, member.offset + member_span(member), 8):
             is_sse[start] = is_sse.get(start, True) and isinstance(member.type, FloatType)
-    all_integer = all(is_sse.get(start) is False for start in range(0, ctype.size, 8))
-    if not all_integer and any(map(_has_unexplained_gap, parts(ctype))):
-        raise refuse(ctype, "compilers disagree about its unnamed bit-fields")
-    return sorted(is_sse.items())
+    return is_sse
 
 
 def _repeats_half_floats(ctype: CType) -> bool:
@@ -95,24 +88,5 @@ def _repeats_half_floats(ctype: CType) -> bool:
     return any(isinstance(part, FloatType) and part.size == 2 for part in parts(ctype))
 
 
-def _is_misaligned(member: Member) -> bool:
+def is_misaligned(member: Member) -> bool:
     return member.bit_size is None and member.offset % member.type.size != 0
-
-
-def may_hide_alignment(ctype: CType) -> bool:
-    """GCC for 32-bit Arm omits `aligned(8)` from the DWARF of an 8-byte struct. Does padding hint at one?"""
-    _, *inner = parts(ctype)
-    has_candidate = any(isinstance(part, StructType) and part.size == 8 for part in inner)
-    return has_candidate and ctype.size % 8 == 0 and any(map(_has_unexplained_gap, parts(ctype)))
-
-
-def _has_unexplained_gap(ctype: CType) -> bool:
-    """Is there more padding than the known alignments need? Unnamed bit-fields show only in this way."""
-    if not isinstance(ctype, StructType) or not ctype.members:
-        return False
-    end = 0
-    for member in ctype.members:
-        if member.offset > align_up(end, member.type.align):
-            return True
-        end = max(end, member.offset + member_span(member))
-    return ctype.size > align_up(end, max(ctype.align, *(member.type.align for member in ctype.members)))

@@ -7,22 +7,18 @@ A result in registers is placed by the same rules as a first argument, in a fram
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from hil.abi.classify import (
-    check_passable,
-    eightbytes,
-    homogeneous_floats,
-    is_composite,
-    may_hide_alignment,
-    refuse,
-)
-from hil.abi.layout import align_up, natural_alignment
+from hil.abi.classify import check_passable, eightbytes, homogeneous_floats, is_composite, refuse
+from hil.abi.evidence import settled_plan
+from hil.abi.layout import align_up
 from hil.abi.plan import CallPlan, Piece, Slot
+from hil.abi.readings import Reading, arm_readings, plain_reading, system_v_readings
 from hil.abi.scalars import promote
 from hil.errors import Unsupported
-from hil.symbols.types import CType, FloatType, FunctionType, IntType, VoidType
+from hil.symbols.types import CType, FloatType, FunctionType, IntType, StructType, VoidType
 
 __all__ = ["CallPlan", "Convention", "Piece", "Slot", "convention_for"]
 
@@ -33,9 +29,17 @@ class _Frame:
     fp_start: int
     stack_start: int
     variadic: bool
+    chosen: Mapping[CType, Reading]  # for each struct
     next_core: int = 0
     used_fp: set[int] = field(default_factory=set)
     stack_bytes: int = 0
+
+    def reading(self, ctype: CType) -> Reading:
+        return self.chosen.get(ctype) or plain_reading(ctype)
+
+    def floats(self, ctype: CType) -> tuple[int, int] | None:
+        """The (size, count) of a float or of a homogeneous aggregate."""
+        return None if self.reading(ctype).hidden_integers else homogeneous_floats(ctype)
 
     def in_core(self, value_offset: int, size: int) -> Piece:
         piece = Piece(value_offset, size, self.next_core * self.word_size)
@@ -73,17 +77,29 @@ class Convention(ABC):
 
     def plan(self, function: FunctionType) -> CallPlan:
         """Raises Unsupported for a type that cannot cross."""
-        plan = self._plan(function, with_fp=False)
-        return self._plan(function, with_fp=True) if plan.uses_fp else plan  # the stack part moves up
+        for ctype in (function.result, *(parameter.type for parameter in function.parameters)):
+            if not isinstance(ctype, VoidType):
+                check_passable(ctype)
+        return settled_plan(self, function)
 
-    def _plan(self, function: FunctionType, with_fp: bool) -> CallPlan:
+    def frame_offset(self, plan: CallPlan, place: str | int) -> int:
+        """Of a core register, or of an offset into the stack arguments."""
+        if isinstance(place, str):
+            return self.core_registers.index(place) * self.word_size
+        return len(plan.template) - plan.stack_bytes + place
+
+    def lay_out(self, function: FunctionType, chosen: Mapping[CType, Reading]) -> CallPlan:
+        """The plan for one reading of each struct."""
+        plan = self._plan(function, chosen, with_fp=False)
+        return self._plan(function, chosen, with_fp=True) if plan.uses_fp else plan  # the stack part moves up
+
+    def _plan(self, function: FunctionType, chosen: Mapping[CType, Reading], with_fp: bool) -> CallPlan:
         stack_start = self.core_bytes + with_fp * self.fp_bytes
-        frame = _Frame(self.word_size, self.core_bytes, stack_start, function.variadic)
+        frame = _Frame(self.word_size, self.core_bytes, stack_start, function.variadic, chosen)
         result_core_bytes = len(self.result_core_registers) * self.word_size
-        block = _Frame(self.word_size, result_core_bytes, 0, function.variadic)
+        block = _Frame(self.word_size, result_core_bytes, 0, function.variadic, chosen)
         result, address_offset, result_bytes = None, None, 0
         if not isinstance(function.result, VoidType):
-            check_passable(function.result)
             if self._returns_in_memory(function.result, block):
                 result, address_offset = self._place_result_address(function.result, frame)
             else:
@@ -106,17 +122,20 @@ class Convention(ABC):
         )
 
     def _slot(self, ctype: CType, frame: _Frame) -> Slot:
-        if self._passes_a_copy(ctype):
+        if self._passes_a_copy(ctype, frame):
             return Slot(ctype, tuple(self._place(_ADDRESS, 8, frame)), indirect=True)
         widen_to = 4 if isinstance(ctype, IntType) and ctype.size < 4 else 0
         pieces = self._place(ctype, widen_to or ctype.size, frame) if ctype.size else []
         return Slot(ctype, tuple(pieces), widen_to)
 
-    def _passes_a_copy(self, ctype: CType) -> bool:
+    def _passes_a_copy(self, ctype: CType, frame: _Frame) -> bool:
         return False
 
     def _fill_template(self, template: bytearray, frame: _Frame) -> None:  # noqa: B027 (optional)
         """Set what the convention passes besides the arguments."""
+
+    @abstractmethod
+    def readings(self, struct: StructType) -> list[Reading]: ...
 
     @abstractmethod
     def _place(self, ctype: CType, size: int, frame: _Frame) -> list[Piece]: ...
@@ -134,8 +153,6 @@ _ADDRESS = IntType(name="uintptr_t", size=8, align=8, signed=False)
 def _passed_types(function: FunctionType) -> list[CType]:
     types = [parameter.type for parameter in function.parameters]
     fixed = len(function.parameters[: function.fixed_count]) if function.prototyped else 0
-    for ctype in types:
-        check_passable(ctype)
     for ctype in types[fixed:]:
         if isinstance(ctype, FloatType) and ctype.size == 2:
             raise refuse(ctype, "without a prototype, __fp16 is promoted but _Float16 is not")
@@ -154,37 +171,43 @@ class _Aapcs32(Convention):
     def __init__(self, hard_float: bool) -> None:
         self._hard_float = hard_float
 
+    def readings(self, struct: StructType) -> list[Reading]:
+        return arm_readings(struct, self.word_size, has_fp=self._hard_float)
+
     def _floats(self, ctype: CType, frame: _Frame) -> tuple[int, int] | None:
-        floats = homogeneous_floats(ctype) if self._hard_float and not frame.variadic else None
+        """Of a VFP register candidate (7.1.2.1). A variadic function has none, even for its result."""
+        floats = frame.floats(ctype) if self._hard_float and not frame.variadic else None
+        # The standard and Clang make this no candidate. GCC 12 does, and returns only one of the halves.
         if floats and floats[0] == 2 and is_composite(ctype):
             raise refuse(ctype, "with hard float, compilers disagree about a struct of half floats")
         return floats
 
     def _place(self, ctype: CType, size: int, frame: _Frame) -> list[Piece]:
-        alignment = 8 if natural_alignment(ctype) >= 8 else 4
-        if alignment == 4 and (frame.next_core % 2 or frame.stack_bytes % 8) and may_hide_alignment(ctype):
-            raise refuse(ctype, "its padding suggests an alignment that the debug information leaves out")
+        alignment = 8 if frame.reading(ctype).alignment >= 8 else 4  # B.5
         if floats := self._floats(ctype, frame):
-            step = 2 if floats[0] == 8 else 1
-            for first in range(0, 17 - step * floats[1], step):  # from s0 each time: singles fill gaps
-                if frame.used_fp.isdisjoint(range(first, first + step * floats[1])):
+            float_size, count = floats
+            step = 2 if float_size == 8 else 1
+            for first in range(
+                0, 17 - step * count, step
+            ):  # C.1.vfp: from s0 each time, so singles fill gaps
+                if frame.used_fp.isdisjoint(range(first, first + step * count)):
                     return [frame.in_fp(0, size, first)]
-            frame.used_fp.update(range(16))
+            frame.used_fp.update(range(16))  # C.2.vfp
             return [frame.on_stack(0, size, alignment)]
-        frame.next_core = align_up(frame.next_core, alignment // 4)
+        frame.next_core = align_up(frame.next_core, alignment // 4)  # C.3
         room = 16 - 4 * frame.next_core
-        if size <= room:
+        if size <= room:  # C.4
             return [frame.in_core(0, size)]
-        if room and not frame.stack_bytes:
+        if room and not frame.stack_bytes:  # C.5
             return [frame.in_core(0, room), frame.on_stack(room, size - room, 4)]
-        frame.next_core = 4
-        return [frame.on_stack(0, size, alignment)]
+        frame.next_core = 4  # C.6
+        return [frame.on_stack(0, size, alignment)]  # C.7, C.8
 
     def _returns_in_memory(self, ctype: CType, block: _Frame) -> bool:
         return is_composite(ctype) and ctype.size > 4 and not self._floats(ctype, block)
 
     def _place_result_address(self, ctype: CType, frame: _Frame) -> tuple[Slot, int]:
-        return Slot(ctype, (), indirect=True), frame.in_core(0, 4).frame_offset
+        return Slot(ctype, (), indirect=True), frame.in_core(0, 4).frame_offset  # A.4
 
 
 class _SystemV(Convention):
@@ -197,9 +220,13 @@ class _SystemV(Convention):
     stack_offset = 8
     core_bytes = 64
 
+    def readings(self, struct: StructType) -> list[Reading]:
+        return system_v_readings(struct)
+
     def _place(self, ctype: CType, size: int, frame: _Frame) -> list[Piece]:
-        classes = eightbytes(ctype)
-        if classes is not None:
+        reading = frame.reading(ctype)
+        if not reading.in_memory:  # in registers only if all of it fits
+            classes = sorted((eightbytes(ctype) | dict.fromkeys(reading.hidden_integers, False)).items())
             sse = sum(is_sse for _, is_sse in classes)
             if len(frame.used_fp) + sse <= 8 and frame.next_core + len(classes) - sse <= 6:
                 return [
@@ -208,16 +235,14 @@ class _SystemV(Convention):
                     else frame.in_core(start, min(8, size - start))
                     for start, is_sse in classes
                 ]
-        if not is_composite(ctype):
-            if size == 16:
-                raise refuse(ctype, "compilers disagree about where it goes once the registers run out")
-            return [frame.on_stack(0, size, 8)]
-        if ctype.align > 16:
-            raise refuse(ctype, f"it needs a stack that is aligned to {ctype.align} bytes")
-        return [frame.on_stack(0, size, ctype.align)]
+        if size == 16 and not is_composite(ctype):
+            raise refuse(ctype, "compilers disagree about where it goes once the registers run out")
+        if reading.alignment > 16:
+            raise refuse(ctype, f"it needs a stack that is aligned to {reading.alignment} bytes")
+        return [frame.on_stack(0, size, reading.alignment)]
 
     def _returns_in_memory(self, ctype: CType, block: _Frame) -> bool:
-        return eightbytes(ctype) is None
+        return block.reading(ctype).in_memory
 
     def _place_result_address(self, ctype: CType, frame: _Frame) -> tuple[Slot, int]:
         comes_back_in_rax = (Piece(0, 8, 0),)
@@ -236,26 +261,29 @@ class _Aapcs64(Convention):
     result_core_registers, result_fp_registers = _names("x", 2), _names("v", 4)
     core_bytes = 80
 
-    def _passes_a_copy(self, ctype: CType) -> bool:
-        return ctype.size > 16 and not homogeneous_floats(ctype)
+    def readings(self, struct: StructType) -> list[Reading]:
+        return arm_readings(struct, self.word_size, has_fp=True)
+
+    def _passes_a_copy(self, ctype: CType, frame: _Frame) -> bool:
+        return ctype.size > 16 and not frame.floats(ctype)  # B.3, B.4
 
     def _place(self, ctype: CType, size: int, frame: _Frame) -> list[Piece]:
-        alignment = 16 if natural_alignment(ctype) >= 16 else 8
-        if floats := homogeneous_floats(ctype):
+        alignment = 16 if frame.reading(ctype).alignment >= 16 else 8  # B.6
+        if floats := frame.floats(ctype):
             each, count = floats
             first = len(frame.used_fp)
-            if first + count <= 8:
+            if first + count <= 8:  # C.1, C.2
                 return [frame.in_fp(index * each, each, first + index) for index in range(count)]
-            frame.used_fp.update(range(8))
+            frame.used_fp.update(range(8))  # C.3
         else:
-            frame.next_core = align_up(frame.next_core, alignment // 8)
-            if size <= 64 - 8 * frame.next_core:
+            frame.next_core = align_up(frame.next_core, alignment // 8)  # C.10
+            if size <= 64 - 8 * frame.next_core:  # C.9, C.11, C.12
                 return [frame.in_core(0, size)]
-            frame.next_core = 8
-        return [frame.on_stack(0, size, alignment)]
+            frame.next_core = 8  # C.13
+        return [frame.on_stack(0, size, alignment)]  # C.4 to C.6, C.14 to C.17
 
     def _returns_in_memory(self, ctype: CType, block: _Frame) -> bool:
-        return self._passes_a_copy(ctype)
+        return self._passes_a_copy(ctype, block)
 
     def _place_result_address(self, ctype: CType, frame: _Frame) -> tuple[Slot, int]:
         return Slot(ctype, (), indirect=True), 8 * self.core_registers.index("x8")

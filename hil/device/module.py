@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from hil.abi.layout import align_up
 from hil.build.image import Options
 from hil.build.module import build_module
 from hil.build.placement import Placement
+from hil.build.probing import build_probes
 from hil.device.control.lifetime import Lease
 from hil.device.control.wire import aligned
 from hil.device.control.workspace import KIB, between, end_within
@@ -40,7 +42,8 @@ class Module:
         self._present = Lease(ended="not loaded yet")
         self._placement = self._find_room()
         self._path = self._build()
-        self.table = SymbolTable(ElfFile(self._path))
+        elf, target = ElfFile(self._path), self.session.core.backend.target
+        self.table = SymbolTable(elf, functools.partial(build_probes, target, files, options, elf.float_abi))
         self._reserve()
 
     @classmethod

@@ -79,6 +79,7 @@ def kernel(session: Session, name: str, signature: str | None) -> Kernel:
         check_signature(name, stated, found.type)
         if not stated.variadic:
             return Kernel(scope, found)  # it has the parameters' names and qualifiers too
+        stated = replace(stated, load_sightings=found.type.load_sightings)
     return Kernel(scope, replace(found, type=stated))
 
 

@@ -9,11 +9,11 @@ from hil.symbols.dwarf.ranges import expression_at
 from hil.symbols.dwarf.units import Die
 from hil.symbols.elf import ElfSymbol
 from hil.symbols.program import Program
+from hil.symbols.sightings import ARGUMENT_REGISTERS
 from hil.symbols.typereader import declared_parameters
 from hil.symbols.types import FunctionType, IntType, PointerType, VoidType
 
 _OP_REG0 = 0x50
-_ARGUMENT_REGISTERS = {"arm": range(4), "aarch64": range(8), "x86_64": (5, 4, 1, 2, 8, 9)}
 _BUILT_BY_HIL = "hil_code_end"  # our own builds pin the signatures of statics
 
 
@@ -45,7 +45,7 @@ def _address_is_stored(program: Program, symbol: ElfSymbol) -> bool:
 
 def _parameters_are_in_place(program: Program, die: Die, symbol: ElfSymbol, ctype: FunctionType) -> bool:
     """Is each one a word that, on entry, is in the register that the ABI gives it?"""
-    registers = _ARGUMENT_REGISTERS.get(program.elf.machine, ())
+    registers = ARGUMENT_REGISTERS.get(program.elf.machine, ())
     declared, _ = declared_parameters(die)
     if len(declared) > len(registers):
         return False

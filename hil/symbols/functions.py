@@ -10,6 +10,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 
 from hil.errors import SymbolError
 from hil.symbols.clang import may_have_changed
@@ -22,6 +23,7 @@ from hil.symbols.entities import Function
 from hil.symbols.layout import peeled
 from hil.symbols.program import Program
 from hil.symbols.query import Candidate, listing
+from hil.symbols.sightings import sightings
 from hil.symbols.typereader import TypeReader, declared_parameters, is_prototyped
 from hil.symbols.types import FunctionType
 
@@ -65,7 +67,10 @@ class Functions:
                 f"{name}() has a calling convention of its own (DW_CC {convention:#x}); "
                 "call it from a plain function"
             )
-        return ctype
+        entry = self._elf.code_address(symbol.address)
+        return replace(
+            ctype, load_sightings=functools.partial(sightings, self._program, self._types, die, entry)
+        )
 
     def _is_default_convention(self, convention: int) -> bool:
         return convention == (0xC4 if self._elf.float_abi == "hard" else 0xC3)  # DW_CC_LLVM_AAPCS_VFP, _AAPCS

@@ -19,6 +19,7 @@ from hil.symbols.entities import Constant, Function, Location, Overloads, Variab
 from hil.symbols.functions import Functions
 from hil.symbols.guard import reading
 from hil.symbols.places import Places
+from hil.symbols.probes import Probes, Recompile
 from hil.symbols.program import Program
 from hil.symbols.query import Candidate, Query, choose, listing, short_path, suggestion
 from hil.symbols.typereader import TypeReader, is_named
@@ -32,10 +33,10 @@ _NAMED_KINDS = scan.FUNCTION + scan.VARIABLE + scan.LOCAL_STATIC + scan.ENUMERAT
 
 
 class SymbolTable:
-    def __init__(self, elf: ElfFile) -> None:
+    def __init__(self, elf: ElfFile, recompile: Recompile | None = None) -> None:
         self.elf = elf
         self.program = Program(elf)
-        self.types = TypeReader(self.program)
+        self.types = TypeReader(self.program, Probes(self.program, recompile).of)
         self.variables = Variables(self.program, self.types)
         self._functions = Functions(self.program, self.types)
         self._constants = Constants(self.program, self.types)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from hil.symbols.cursor import sign_extend
@@ -53,10 +54,13 @@ _SPELLINGS = {
     "__int128 unsigned": "unsigned __int128",
 }
 
+_Probes = Callable[[Die, bool], tuple[FunctionType, ...]]
+
 
 class TypeReader:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, probes: _Probes = lambda record, variadic: ()) -> None:
         self._program = program
+        self._probes = probes
         self._largest_alignment = 8 if program.elf.machine == "arm" else 16
         self._types: dict[int, CType] = {}
         self._definitions: dict[str, Die | None] = {}
@@ -181,6 +185,7 @@ class TypeReader:
             is_union=is_union,
             by_reference=die.unit.is_cpp and passed_by_reference(die),
             load_members=functools.cache(lambda: self._members(die, name)),
+            load_probes=functools.cache(functools.partial(self._probes, die)),
         )
 
     def is_only_declared(self, die: Die) -> bool:
@@ -230,7 +235,7 @@ class TypeReader:
         return max(infer_alignment(fields, size), stated if size % stated == 0 else 1)
 
     def _members(self, record: Die, name: str) -> tuple[Member, ...]:
-        members = []
+        members: list[Member] = []
         with reading(self._program.elf, name):
             for die in data_members(record):
                 ctype = self.read(die.type)
@@ -242,7 +247,8 @@ class TypeReader:
                 bit_size = die.number(At.BIT_SIZE) if At.BIT_SIZE in die else None
                 if not 0 <= start <= 8 * record.number(At.BYTE_SIZE) - (bit_size or 0):
                     raise ValueError(f"member {die.name} lies outside it")
-                members.append(Member(die.name, ctype, start // 8, start % 8, bit_size))
+                member = Member(die.name, ctype, start // 8, start % 8, bit_size)
+                members.append(_after(members[-1], member) if members and record.tag != Tag.UNION else member)
         return tuple(members)
 
     def function(self, die: Die) -> FunctionType:
@@ -295,6 +301,21 @@ class TypeReader:
             if die.tag in KEYWORDS and not (name and die.unit.is_cpp):
                 name = f"{KEYWORDS[die.tag]} {name or '{...}'}"
         return f"{name}{declarator}" if declarator[:1] in ("", "[") else f"{name} {declarator}"
+
+
+def _after(previous: Member, member: Member) -> Member:
+    """Clang 14 describes a bit-field that is as wide as its type as a plain member, at a whole byte.
+
+    In a packed struct it may start within that byte, where the bit-field before it ends.
+    """
+    if previous.bit_size is None or member.bit_size is not None or not isinstance(member.type, IntType):
+        return member
+    byte, bit = divmod(8 * previous.offset + previous.bit_offset + previous.bit_size, 8)
+    return (
+        replace(member, bit_offset=bit, bit_size=8 * member.type.size)
+        if bit and byte == member.offset
+        else member
+    )
 
 
 def _brackets(counts: list[int | None]) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,6 +96,8 @@ class StructType(CType):
     complete: bool = True
     by_reference: bool = False  # a C++ class that is not trivially copyable
     load_members: Callable[[], tuple[Member, ...]] = field(default=tuple)  # must cache its result
+    #: Functions, variadic or not, that show how the compiler passes it: see `hil.symbols.probes`.
+    load_probes: Callable[[bool], tuple[FunctionType, ...]] = field(default=lambda variadic: ())
 
     @property
     def members(self) -> tuple[Member, ...]:
@@ -108,6 +110,14 @@ class Parameter:
     type: CType
 
 
+class Sighting(NamedTuple):
+    """A compiled function takes the bytes at `offset` in one of its parameters from `place`."""
+
+    parameter: int | None  # None if it is not known which
+    offset: int
+    place: str | int  # a core register's name, or an offset into the stack arguments
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class FunctionType(CType):
     """`name` reads "int (int a, int b)". A stated variadic signature lists its extra arguments too."""
@@ -117,6 +127,7 @@ class FunctionType(CType):
     variadic: bool = False
     fixed_count: int | None = None  # of a variadic function: how many parameters come before the `...`
     prototyped: bool = True  # False for a K&R definition, whose arguments are promoted
+    load_sightings: Callable[[], tuple[Sighting, ...]] = field(default=tuple)  # of one function's code
 
 
 VOID = VoidType(name="void", size=0, align=1)

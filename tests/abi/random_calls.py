@@ -121,9 +121,10 @@ def _assign(ctype, name, value):
 class Program:
     """`source` defines the functions that `cases` describe."""
 
-    def __init__(self, seed, count, *, halves=False, callbacks=False):
+    def __init__(self, seed, count, *, halves=False, callbacks=False, prebuilt=False):
+        self._prebuilt = prebuilt  # then it leaves out what only the compiler could settle
         self._rng = random.Random(seed)
-        self._floats = [FLOAT, DOUBLE, HALF] if halves else [FLOAT, DOUBLE]
+        self._floats = [FLOAT, DOUBLE] * 2 + [HALF] * halves
         self._lines = [PROLOGUE]
         self._structs = 0
         self.cases = [self._function(f"f{number}", callbacks) for number in range(count)]
@@ -145,34 +146,30 @@ class Program:
         rng = self._rng
         self._structs += 1
         name = f"{rng.choice(['struct'] * 5 + ['union'])} s{self._structs}"
-        packed = bit_fields and rng.random() < 0.15
-        # A leading byte shifts what follows, so that the debug information shows the packing.
-        members, lines = ({"lead": INTEGERS[1]}, ["uint8_t lead;"]) if packed else ({}, [])
-        if packed:
-            name = name.replace("union", "struct")
+        members, lines = {}, []
         for number in range(rng.choice([1, 1, 2, 2, 3, 4])):
             member, ctype, roll = f"m{number}", rng.choice(scalars), rng.random()
-            if roll < 0.15 and depth < 2 and not packed:
+            if roll < 0.15 and depth < 2:
                 ctype = self._struct(scalars, bit_fields, depth + 1)
             if 0.1 < roll < 0.3:
                 ctype = Array(ctype, rng.randint(1, 3))
             suffix = ""
-            if (
-                roll > 0.65
-                and bit_fields
-                and isinstance(ctype, Integer)
-                and not (packed and ctype.bits == 64)
-            ):
+            if roll > 0.65 and bit_fields and isinstance(ctype, Integer):
                 ctype = Integer(ctype.name, rng.randint(1, ctype.bits), ctype.signed)
                 suffix = f" : {ctype.bits}"
-            elif 0.3 < roll < 0.33 and not packed:
-                suffix = f" __attribute__((aligned({rng.choice([8, 16])})))"
+            elif 0.3 < roll < 0.36:
+                suffix = f" __attribute__(({rng.choice(['aligned(8)', 'aligned(16)', 'packed'])}))"
             members[member] = ctype
             lines.append(f"{_declare(ctype, member)}{suffix};")
-        # GCC can leave a nested struct's aligned(8) out of the debug information: see docs/calls.md.
-        aligned = f"aligned({16 if depth else rng.choice([8, 16])})"
-        attribute = "packed" if packed else aligned if rng.random() < 0.12 else ""
-        self._lines.append(f"{name} {{ {' '.join(lines)} }} __attribute__(({attribute}));")
+            if not self._prebuilt and rng.random() < 0.08:
+                filler = rng.choice(INTEGERS)
+                lines.append(f"{filler.name} : {rng.choice([0, rng.randint(1, filler.bits)])};")
+        attributes = ["packed"] * 3 + ["aligned(8)", "aligned(8)", "aligned(16)", "packed, aligned(8)"]
+        attribute = rng.choice(attributes) if rng.random() < 0.3 else ""
+        definition = f"{name} {{ {' '.join(lines)} }} __attribute__(({attribute}));"
+        if rng.random() < 0.08:
+            definition = f"#pragma pack(push, {rng.choice([1, 2, 4])})\n{definition}\n#pragma pack(pop)"
+        self._lines.append(definition)
         return Struct(name, members)
 
     def _function(self, name, callback):
@@ -182,7 +179,7 @@ class Program:
         result_type = self._type(float_share)
         values, result = [ctype.draw(rng) for ctype in types], result_type.draw(rng)
         fixed = len(types)
-        if fixed > 1 and not callback and rng.random() < 0.25:
+        if fixed > 1 and not (callback or self._prebuilt) and rng.random() < 0.25:
             fixed = rng.randint(1, fixed - 1)
             types[fixed - 1] = rng.choice([INTEGERS[4], DOUBLE])  # va_start needs a promoted type
             types[fixed:] = [FLOAT if ctype is HALF else ctype for ctype in types[fixed:]]
@@ -214,31 +211,42 @@ class Program:
         self._lines += [head, "{", *(f"    {line}" for line in body), "}"]
 
 
-def check_calls(device, fw, program):
-    """Make every call. A few signatures may be refused, as compilers disagree on them; none may be wrong."""
+def _check_each(program, check):
+    """A few signatures may be refused, for want of evidence; none may be wrong."""
     refused = []
     for case in program.cases:
-        fw.wrong = UNTOUCHED
         try:
-            kernel = device.kernel(case.name, case.signature) if "..." in case.signature else fw[case.name]
-            result = kernel(*case.arguments)
+            check(case, f"{case.name}, {case.signature}")
         except Unsupported as error:
-            assert "compilers disagree" in str(error)
+            assert "compilers disagree" in str(error) or "leaves out" in str(error)
             refused.append(case.name)
-            continue
-        assert fw.wrong == 0, f"{case.name}, {case.signature}: arguments {fw.wrong:#b} arrived wrong"
-        assert result == case.result, f"{case.name}, {case.signature}"
     assert len(refused) <= len(program.cases) // 3, refused
+
+
+def check_calls(device, fw, program):
+    """Make every call."""
+
+    def check(case, what):
+        fw.wrong = UNTOUCHED
+        kernel = device.kernel(case.name, case.signature) if "..." in case.signature else fw[case.name]
+        result = kernel(*case.arguments)
+        assert fw.wrong == 0, f"{what}: arguments {fw.wrong:#b} arrived wrong"
+        assert result == case.result, what
+
+    _check_each(program, check)
 
 
 def check_callbacks(fw, program):
     """Have C make every call to Python."""
-    for case in program.cases:
+
+    def check(case, what):
         seen = []
 
-        def answer(*arguments, seen=seen, case=case):
+        def answer(*arguments):
             seen.append(list(arguments))
             return case.result
 
-        assert fw[f"back_{case.name}"](answer), f"{case.name}, {case.signature}: the result arrived wrong"
-        assert seen == [case.arguments], f"{case.name}, {case.signature}"
+        assert fw[f"back_{case.name}"](answer), f"{what}: the result arrived wrong"
+        assert seen == [case.arguments], what
+
+    _check_each(program, check)

@@ -1,16 +1,23 @@
-"""The calling conventions against real compilers, through real calls."""
+"""The calling conventions against real compilers, through real calls.
 
+ABI_ROUNDS=10 runs ten samples of random calls in place of one.
+"""
+
+import os
+import subprocess
 from dataclasses import replace
 
 import pytest
 
 import hil
 from hil.abi.conventions import convention_for
+from hil.build.sources import Options, describe
 from hil.target.lookup import find_target
 from hil.target.model import BuildSettings
-from tests.abi.helpers import COMPILERS, link, plain, types_in
+from tests.abi.helpers import COMPILERS, FIXTURES, link, plain, types_in
 from tests.abi.random_calls import Program, check_callbacks, check_calls
 
+ROUNDS = range(int(os.environ.get("ABI_ROUNDS", "1")))
 HALVES = ("-mfp16-format=ieee",)
 BUILDS = {
     "soft-gcc": ("qemu-cortex-m3", BuildSettings(cflags=HALVES)),
@@ -37,21 +44,96 @@ def build(request):
             yield request.param, device
 
 
-def load(device, program, folder):
+def write(program, folder):
     (folder / "random.c").write_text(program.source)
-    return device.load(folder / "random.c", cflags=["-O0", "-w"])
+    return folder / "random.c"
 
 
-def test_python_calls_c(build, tmp_path):
+def load_prebuilt(device, source, level, folder):
+    """As an object file, so that the compiler cannot be asked about it."""
+    unit = describe(device.target, [source], Options(cflags=[level, "-w"])).unit(source, keep_inline=False)
+    subprocess.run(
+        [unit.compiler.path, *unit.flags, "-c", source, "-o", folder / "built.o"], check=True, timeout=120
+    )
+    return device.load(folder / "built.o")
+
+
+@pytest.mark.parametrize("sample", ROUNDS)
+def test_python_calls_c(build, sample, tmp_path):
     name, device = build
-    program = Program(name, 80, halves="gcc" in name)  # Clang 14 cannot pass __fp16
-    check_calls(device, load(device, program, tmp_path), program)
+    program = Program(f"{name} {sample}", 24, halves="gcc" in name)  # Clang 14 cannot pass __fp16
+    fw = device.load(write(program, tmp_path), cflags=["-O2" if sample % 2 else "-O0", "-w"])
+    check_calls(device, fw, program)
 
 
-def test_c_calls_python(build, tmp_path):
+@pytest.mark.parametrize("sample", ROUNDS)
+def test_c_calls_python(build, sample, tmp_path):
     name, device = build
-    program = Program(name, 20, callbacks=True)
-    check_callbacks(load(device, program, tmp_path), program)
+    program = Program(f"{name} {sample}", 8, callbacks=True)
+    check_callbacks(device.load(write(program, tmp_path), cflags=["-O0", "-w"]), program)
+
+
+ON_CORTEX_M = pytest.mark.parametrize("build", ["soft-gcc", "hard-clang"], indirect=True)
+
+
+@ON_CORTEX_M
+@pytest.mark.parametrize("sample", ROUNDS)
+def test_python_calls_prebuilt_code(build, sample, tmp_path):
+    name, device = build
+    program = Program(f"prebuilt {name} {sample}", 16, prebuilt=True)
+    fw = load_prebuilt(device, write(program, tmp_path), "-O2" if sample % 2 else "-O0", tmp_path)
+    check_calls(device, fw, program)
+
+
+EVENT, SAMPLE = {"n": 20, "kind": 7, "count": 9}, {"n": 20, "weight": 0.5}
+LOOKALIKES = {
+    "struct stamp": {"n": 20},
+    "struct packed_stamp": {"n": 20},
+    "struct event": EVENT,
+    "packed_event": EVENT,
+    "struct aligned_pair": {"n": 20, "m": 7},
+    "struct pair": {"n": 20, "m": 7},
+    "struct sample": SAMPLE,
+    "struct flagged_sample": SAMPLE,
+}
+
+
+def check_lookalikes(fw):
+    for ctype, value in LOOKALIKES.items():
+        name = ctype.removeprefix("struct ")
+        assert (fw[f"take_{name}"](1, value), fw[f"between_{name}"](1, value, 300)) == (21, 321), name
+        assert fw[f"echo_{name}"](value) == value, name
+    assert fw.whole_of({"low": 5, "whole": 0x89ABCDEF}) == 0x89ABCDEF
+
+
+@pytest.mark.parametrize("build", ["soft-gcc", "hard-clang", "host-gcc"], indirect=True)
+def test_the_compiler_tells_lookalikes_apart(build):
+    _, device = build
+    fw = device.load(FIXTURES / "lookalikes.c")
+    check_lookalikes(fw)
+    for ctype, value in LOOKALIKES.items():
+        name = ctype.removeprefix("struct ")
+        assert fw[f"relay_{name}"](lambda a, s, b: a + int(s["n"]) + b, value) == 321, name
+        assert device.kernel(f"extra_{name}", f"uint32_t(uint32_t, ..., {ctype})")(1, value) == 21, name
+
+
+@ON_CORTEX_M
+@pytest.mark.parametrize("level", ["-O0", "-O2"])
+def test_prebuilt_code_tells_lookalikes_apart(build, level, tmp_path):
+    check_lookalikes(load_prebuilt(build[1], FIXTURES / "lookalikes.c", level, tmp_path))
+
+
+@pytest.mark.parametrize("build", ["soft-gcc"], indirect=True)
+def test_the_compiler_is_asked_about_modules_and_cpp(build, tmp_path):
+    _, device = build
+    (tmp_path / "main.c").write_text("int x;")
+    (tmp_path / "relay.cpp").write_text("""
+        namespace bus { template <class T> struct __attribute__((packed)) Frame { T n; }; }
+        using Frame = bus::Frame<long long>;
+        extern "C" int relay(int (*f)(int, Frame)) { return f(1, Frame{20}); }
+    """)
+    device.load(tmp_path / "main.c")
+    assert device.load_module(tmp_path / "relay.cpp").relay(lambda a, frame: a + frame["n"]) == 21
 
 
 def frame_offsets(machine, float_abi, signature):
@@ -77,11 +159,11 @@ def test_a_variadic_call_uses_no_vfp_register():
         ("arm", "int __attribute__((vector_size(8))) v;", "no Python equivalent"),
         ("arm", "struct __attribute__((aligned(8))) { int a; } inner;", "leaves out"),
         ("aarch64", "long double x;", "no Python equivalent"),
-        ("x86_64", "float a; int : 32; float b;", "unnamed bit-fields"),
+        ("x86_64", "float a; int : 32; float b;", "leaves out"),
         (
             "x86_64",
             "struct __attribute__((packed)) { short a; char b; } pairs[2];",
-            "array of packed structs",
+            "leaves out",
         ),
         ("x86_64", "_Alignas(32) int a;", "aligned to 32 bytes"),
     ],

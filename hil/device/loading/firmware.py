@@ -13,6 +13,7 @@ from hil.abi.plan import CallPlan
 from hil.backends.base import DebugDevice, LowLevelDevice
 from hil.build.image import Options, build_image
 from hil.build.placement import Placement
+from hil.build.probing import build_probes
 from hil.device.control.wire import aligned
 from hil.device.control.workspace import (
     KIB,
@@ -26,6 +27,7 @@ from hil.device.control.workspace import (
 )
 from hil.errors import HilError, SymbolError, Unsupported
 from hil.symbols.elf import ElfFile
+from hil.symbols.probes import Recompile
 from hil.symbols.table import SymbolTable
 from hil.symbols.types import FunctionType
 from hil.target.model import Region, Target
@@ -46,6 +48,7 @@ class Firmware:
     ready: str | None = None
     #: The options of a source build; None for somebody else's firmware.
     options: Options | None = None
+    recompile: Recompile | None = None
     #: True when a reset does not lead to the firmware, and we start it by hand.
     started_by_hand: bool = False
     #: What the meter has found its own overhead to be, with and without a watchdog.
@@ -58,7 +61,7 @@ class Firmware:
 
     @functools.cached_property
     def tables(self) -> tuple[SymbolTable, ...]:
-        return tuple(SymbolTable(elf) for elf in self.elves)
+        return tuple(SymbolTable(elf, self.recompile) for elf in self.elves)
 
     @functools.cached_property
     def convention(self) -> Convention:
@@ -153,6 +156,7 @@ class SourceBuilder:
         path = build_image(self._target, files, options, self._place(ram)[0])
         firmware = self._describe(path, ", ".join(file.name for file in files), ready, ram)
         firmware.options = options
+        firmware.recompile = functools.partial(build_probes, self._target, files, options, None)
         return firmware
 
     def _find_placement(self, ram: bool) -> tuple[Placement, Area, Workspace | None]:

@@ -1,0 +1,151 @@
+"""Where a compiled function finds its parameters, as evidence of how it must be called.
+
+DWARF says where a parameter lives, which is often a copy that the function makes. So each register and stack
+word that could hold an argument is given a *marker*, a number of its own, and the markers are followed into
+the function. The first marker that turns up in a parameter says where that parameter arrived.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from hil.symbols.cpus import CPUS, rules_at_entry
+from hil.symbols.cursor import DAMAGE
+from hil.symbols.dwarf.constants import At, Tag
+from hil.symbols.dwarf.expression import OP_CALL_FRAME_CFA, OP_FBREG, Piece, Unavailable, evaluate
+from hil.symbols.dwarf.ranges import expression_at
+from hil.symbols.dwarf.units import Die
+from hil.symbols.program import Program
+from hil.symbols.typereader import TypeReader, declared_parameters
+from hil.symbols.types import Sighting
+
+#: By their DWARF numbers.
+ARGUMENT_REGISTERS = {"arm": range(4), "aarch64": range(8), "x86_64": (5, 4, 1, 2, 8, 9)}
+
+_CFA = 0x4000_0000  # any address will do for the first stack argument
+_FIRST_MARKER, _MARKER_STEP = 0x8765_0001, 0x1_0007  # far apart, so that adding a constant makes no other
+_STACK_WORDS = 1024
+_LONGEST_WALK = 2048  # bytes
+
+
+def sightings(program: Program, types: TypeReader, function: Die, entry: int) -> tuple[Sighting, ...]:
+    """What can be seen of the parameters of the function that starts at `entry`. It may be nothing."""
+    found: list[Sighting] = []
+    with contextlib.suppress(*DAMAGE):
+        copies = {child.first_origin: child for child in function.children(Tag.PARAMETER)}
+        declared = (parameter.first_origin for parameter in declared_parameters(function)[0])
+        unseen = {index: copies[origin] for index, origin in enumerate(declared) if origin in copies}
+        walk = _Walk(program, function, entry)
+        for _ in walk.steps():
+            for index, parameter in list(unseen.items()):
+                if seen := list(walk.markers_in(parameter, types.read(parameter.type).size)):
+                    found += (Sighting(index, offset, place) for offset, place in seen)
+                    del unseen[index]
+            if not unseen:
+                break
+        found += (Sighting(None, 0, offset) for offset in walk.stack_words_loaded())
+    return tuple(found)
+
+
+class _Walk:
+    """The start of a function, run on markers. It is the `Machine` of the parameters' DWARF expressions."""
+
+    def __init__(self, program: Program, function: Die, entry: int) -> None:
+        self.word_size, self.order = program.elf.word_size, program.elf.byte_order
+        self._program = program
+        self._function = function
+        self._entry = self._pc = entry
+        self._names = CPUS[program.elf.machine].names
+        rows = (row for sequence in program.sequences(function.unit).at(entry) for row in sequence.rows)
+        self._end = next((end for start, end in program.live_ranges(function) if start == entry), entry)
+        ends = (row.address for row in rows if row.ends_prologue and entry <= row.address < self._end)
+        self._prologue_end = min(ends, default=entry)
+
+        places: list[str | int] = [self._names[number] for number in ARGUMENT_REGISTERS[program.elf.machine]]
+        places += range(0, _STACK_WORDS * self.word_size, self.word_size)
+        self._places = {_FIRST_MARKER + _MARKER_STEP * index: place for index, place in enumerate(places)}
+        self._registers = {place: marker for marker, place in self._places.items() if isinstance(place, str)}
+        self._registers["sp"] = _CFA - rules_at_entry(program.elf.machine).cfa_offset
+        self._words = {_CFA + at: marker for marker, at in self._places.items() if isinstance(at, int)}
+        self._loaded_from: set[int] = set()
+
+    def steps(self) -> Iterator[None]:
+        """Pauses wherever the state is known."""
+        elf = self._program.elf
+        if self._pc == self._end:  # an alias, or only a declaration
+            return
+        yield
+        if elf.machine == "arm":
+            from hil.symbols.moves import Moves  # Capstone is slow to import
+
+            code = elf.read(self._pc, min(self._end - self._pc, _LONGEST_WALK))
+            lowest_sp = _CFA
+            for pc in Moves(self._registers, self._words, self._loaded_from).follow(code, self._pc):
+                if (
+                    self._registers.get("sp", lowest_sp) > lowest_sp
+                ):  # the epilogue, where locations are stale
+                    return
+                self._pc, lowest_sp = pc, self._registers.get("sp", lowest_sp)
+                yield
+        elif rules := self._program.frame_rules(self._prologue_end):
+            self._pc = self._prologue_end
+            self._registers = {self._names[rules.cfa_register]: _CFA - rules.cfa_offset}
+            yield
+
+    def stack_words_loaded(self) -> list[int]:
+        """The offsets of the stack arguments that the code has read so far."""
+        offsets = (address - _CFA for address in self._loaded_from)
+        return sorted(offset for offset in offsets if 0 <= offset < _STACK_WORDS * self.word_size)
+
+    def markers_in(self, parameter: Die, size: int) -> Iterator[tuple[int, str | int]]:
+        """Each offset in the parameter that now holds a marker, and the place that the marker stands for."""
+        start = 0
+        for piece in self._pieces(parameter):
+            length = size if piece.bits is None else piece.bits // 8
+            if piece.bit_offset or (piece.bits or 0) % 8:
+                return
+            for offset, word in self._words_in(piece, length):
+                if word in self._places:
+                    yield start + offset, self._places[word]
+            start += length
+
+    def _pieces(self, parameter: Die) -> list[Piece]:
+        expression = expression_at(parameter, At.LOCATION, self._pc) or b""
+        try:
+            pieces = evaluate(expression, self, parameter.unit)
+        except Unavailable:
+            return []
+        in_memory = any(piece.kind == "memory" for piece in pieces)
+        return [] if in_memory and self._is_premature(parameter, expression) else pieces
+
+    def _is_premature(self, parameter: Die, address: bytes) -> bool:
+        """Clang gives, from the entry on, addresses that count from a register which the prologue sets."""
+        if address.startswith(OP_FBREG) and self._function.get(At.FRAME_BASE) == OP_CALL_FRAME_CFA:
+            return False
+        return self._pc < self._prologue_end and address == expression_at(parameter, At.LOCATION, self._entry)
+
+    def _words_in(self, piece: Piece, length: int) -> Iterator[tuple[int, int | None]]:
+        if piece.kind == "register":
+            yield 0, self._registers.get(self._names.get(piece.number, ""))
+        elif piece.kind == "memory":
+            for offset in range(0, min(length, _STACK_WORDS * self.word_size), self.word_size):
+                yield offset, self._words.get(piece.number + offset)
+
+    def register(self, number: int) -> int:
+        if (value := self._registers.get(self._names.get(number, ""))) is None:
+            raise Unavailable
+        return value
+
+    def memory(self, address: int, size: int) -> bytes:
+        raise Unavailable
+
+    def cfa(self) -> int:
+        return _CFA
+
+    def frame_base(self) -> int:
+        expression = expression_at(self._function, At.FRAME_BASE, self._pc)
+        if not expression or expression.startswith(OP_FBREG):
+            raise Unavailable
+        base = evaluate(expression, self, self._function.unit)[0]
+        return self.register(base.number) if base.kind == "register" else base.number
