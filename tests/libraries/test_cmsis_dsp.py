@@ -36,10 +36,19 @@ def core(request):
 
 
 @pytest.fixture(scope="module")
-def dsp(core, cmsis_dsp):
-    names = {name.format(kind) for name in SOURCES for kind in ("f32", "q15")}
+def sources(cmsis_dsp, tmp_path_factory):
+    """The tables, and the code as one unit, which reads the headers once. The guide builds file by file."""
+    names = sorted({name.format(kind) for name in SOURCES for kind in ("f32", "q15")})
+    tables = [name for name in names if name.startswith("CommonTables")]
+    unit = tmp_path_factory.mktemp("cmsis") / "functions.c"
+    unit.write_text("".join(f'#include "../Source/{name}"\n' for name in names if name not in tables))
+    return [unit, *(cmsis_dsp / "Source" / name for name in tables)]
+
+
+@pytest.fixture(scope="module")
+def dsp(core, cmsis_dsp, sources):
     return core.load(
-        *(cmsis_dsp / "Source" / name for name in sorted(names)),
+        *sources,
         include=[cmsis_dsp / "Include", cmsis_dsp / "PrivateInclude"],
         defines={"__GNUC_PYTHON__": None},
     )
