@@ -10,11 +10,11 @@ import time
 
 FLOATS = 256
 CASES = 100_000
-BLOCK = bytes(range(256)) * 4096
-A, B = [0.5 * i for i in range(FLOATS)], [3.0 * i for i in range(FLOATS)]
-A_BYTES, B_BYTES, SUM_BYTES = (
-    struct.pack(f"<{FLOATS}f", *v) for v in (A, B, [3.5 * i for i in range(FLOATS)])
-)
+# Two sets of inputs take turns, so that what the last operation left behind cannot pass for a result.
+BLOCKS = [bytes(range(256)) * 4096, bytes(reversed(range(256))) * 4096]
+A_BYTES = struct.pack(f"<{FLOATS}f", *(0.5 * i for i in range(FLOATS)))
+B_BYTES = [struct.pack(f"<{FLOATS}f", *(step * i for i in range(FLOATS))) for step in (3, 5)]
+SUM_BYTES = [struct.pack(f"<{FLOATS}f", *(step * i for i in range(FLOATS))) for step in (3.5, 5.5)]
 
 
 def with_hil():
@@ -24,22 +24,23 @@ def with_hil():
 
     device = hil.connect("qemu-cortex-m3")
     fw = device.load(os.environ["BENCH_KERNELS"])
-    a, b, out = np.array(A, np.float32), np.array(B, np.float32), np.zeros(FLOATS, np.float32)
-    block = np.frombuffer(BLOCK, np.uint8)
+    a, *b = (np.frombuffer(data, np.float32).copy() for data in (A_BYTES, *B_BYTES))
+    out = np.zeros(FLOATS, np.float32)
+    blocks = [np.frombuffer(block, np.uint8) for block in BLOCKS]
     cases = np.arange(CASES, dtype=np.int32)
 
-    def floats():
-        fw.add_floats(a, b, out, FLOATS)
+    def floats(turn):
+        fw.add_floats(a, b[turn], out, FLOATS)
         return out.tobytes()
 
-    def transfer():
-        with device.put(block) as buffer:
+    def transfer(turn):
+        with device.put(blocks[turn]) as buffer:
             return buffer.read().tobytes()
 
-    def batch():
-        return np.array_equal(fw.add.map(cases, 3), cases + 3)
+    def batch(turn):
+        return np.array_equal(fw.add.map(cases, turn), cases + turn)
 
-    return {"scalar": lambda: fw.add(2, 3), "floats": floats, "transfer": transfer, "map": batch}
+    return {"scalar": lambda turn: fw.add(2, turn), "floats": floats, "transfer": transfer, "map": batch}
 
 
 def with_gdb():
@@ -52,17 +53,17 @@ def with_gdb():
         gdb.parse_and_eval, ["add", "add_floats", "&a[0]", "&b[0]", "&out[0]", "&block[0]"]
     )
 
-    def floats():
+    def floats(turn):
         memory.write_memory(a, A_BYTES)
-        memory.write_memory(b, B_BYTES)
+        memory.write_memory(b, B_BYTES[turn])
         add_floats(a, b, out, FLOATS)
-        return bytes(memory.read_memory(out, len(SUM_BYTES)))
+        return bytes(memory.read_memory(out, 4 * FLOATS))
 
-    def transfer():
-        memory.write_memory(block, BLOCK)
-        return bytes(memory.read_memory(block, len(BLOCK)))
+    def transfer(turn):
+        memory.write_memory(block, BLOCKS[turn])
+        return bytes(memory.read_memory(block, len(BLOCKS[turn])))
 
-    return {"scalar": lambda: int(add(2, 3)), "floats": floats, "transfer": transfer}
+    return {"scalar": lambda turn: int(add(2, turn)), "floats": floats, "transfer": transfer}
 
 
 def with_dott():
@@ -78,29 +79,31 @@ def with_dott():
     memory = TargetMemNoAlloc(target)
     a, b, out, block = (target.eval(f"(unsigned)&{name}") for name in ("a", "b", "out", "block"))
 
-    def floats():
+    def floats(turn):
         memory.write(a, A_BYTES)
-        memory.write(b, B_BYTES)
+        memory.write(b, B_BYTES[turn])
         target.eval(f"add_floats(a, b, out, {FLOATS})")
-        return memory.read(out, len(SUM_BYTES))
+        return memory.read(out, 4 * FLOATS)
 
-    def transfer():
-        memory.write(block, BLOCK)
-        return memory.read(block, len(BLOCK))
+    def transfer(turn):
+        memory.write(block, BLOCKS[turn])
+        return memory.read(block, len(BLOCKS[turn]))
 
-    return {"scalar": lambda: target.eval("add(2, 3)"), "floats": floats, "transfer": transfer}
+    return {"scalar": lambda turn: target.eval(f"add(2, {turn})"), "floats": floats, "transfer": transfer}
 
 
 def serve():
     operations = {"hil": with_hil, "gdb": with_gdb, "dott": with_dott}[os.environ["BENCH_CONTENDER"]]()
-    expected = {"scalar": 5, "floats": SUM_BYTES, "transfer": BLOCK, "map": True}
+    expected = {"scalar": [2, 3], "floats": SUM_BYTES, "transfer": BLOCKS, "map": [True, True]}
+    turn = 0
     with open(int(os.environ["BENCH_FD"]), "r+b", buffering=0) as link:
         for line in link:
             name, seconds = line.decode().split()
-            operation, answer = operations[name], expected[name]
+            operation, answers = operations[name], expected[name]
             count, start = 0, time.perf_counter()
             while (elapsed := time.perf_counter() - start) < float(seconds) or not count:
-                if operation() != answer:
+                turn ^= 1
+                if operation(turn) != answers[turn]:
                     raise AssertionError(f"{name} gave a wrong result")
                 count += 1
             link.write(b"%r\n" % (elapsed / count / (CASES if name == "map" else 1)))
