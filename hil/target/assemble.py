@@ -41,7 +41,7 @@ def assemble(name: str, top: Node, files: Sequence[Section]) -> Target:
     if "pool" not in settings:
         _check_connection(target, top, settings)
         return target
-    return replace(target, pool=_pool(name, settings))
+    return replace(target, pool=_pool(target, settings))
 
 
 def _check_other_keys(files: Sequence[Section]) -> None:
@@ -63,10 +63,7 @@ def _target(name: str, top: Node, settings: Section) -> Target:
     stated = settings.section("features").plain()
     absent = frozenset(feature for feature, present in stated.items() if not present)
 
-    def given(key: str) -> dict[str, Any]:
-        return {_ATTRIBUTES.get(k, k): value for k, value in settings.section(key).plain().items()}
-
-    return Target(
+    target = Target(
         name=name,
         backend=backend,
         cpu=cpu.name,
@@ -77,19 +74,33 @@ def _target(name: str, top: Node, settings: Section) -> Target:
         fpu=fpu,
         scratch=_regions("scratch", settings),
         after_reset=settings.value("after_reset", ()),
-        build=model.BuildSettings(**given("build")),
-        qemu=model.QemuSettings(**given("qemu")),
-        pyocd=model.PyocdSettings(**given("pyocd")),
-        gdb=model.GdbSettings(**given("gdb")),
-        serial=model.SerialSettings(**given("serial")) if given("serial") else None,
-        power=model.PowerSettings(**given("power")) if given("power") else None,
-        lock=model.LockSettings(**given("lock")),
-        labgrid=model.LabgridSettings(**given("labgrid")) if given("labgrid") else None,
+        build=model.BuildSettings(**_given("build", settings)),
+        qemu=model.QemuSettings(**_given("qemu", settings)),
+        labgrid=model.LabgridSettings(**labgrid) if (labgrid := _given("labgrid", settings)) else None,
         options={} if backend in _BACKENDS else settings.section(key_name(backend)).plain(),
         path=top.path,
         svd=settings.value("svd", None),
         description=settings.value("description", ""),
     )
+    return _with_board(target, settings)
+
+
+def _with_board(target: Target, settings: Section) -> Target:
+    """With the settings in which the boards of a pool may differ."""
+    serial, power = _given("serial", settings), _given("power", settings)
+    return replace(
+        target,
+        pyocd=model.PyocdSettings(**_given("pyocd", settings)),
+        gdb=model.GdbSettings(**_given("gdb", settings)),
+        serial=model.SerialSettings(**serial) if serial else None,
+        power=model.PowerSettings(**power) if power else None,
+        lock=model.LockSettings(**_given("lock", settings)),
+    )
+
+
+def _given(key: str, settings: Section) -> dict[str, Any]:
+    """A section, as the arguments of its class."""
+    return {_ATTRIBUTES.get(name, name): value for name, value in settings.section(key).plain().items()}
 
 
 def _backend(top: Node, settings: Section) -> str:
@@ -191,7 +202,7 @@ def _check_connection(target: Target, top: Node, settings: Section) -> None:
             raise blame("labgrid").error(f"labgrid needs the pyocd or gdb backend, not {target.backend}")
 
 
-def _pool(name: str, settings: Section) -> tuple[Target, ...]:
+def _pool(shared: Target, settings: Section) -> tuple[Target, ...]:
     pool = settings["pool"]
     if not pool.value:
         raise pool.node.error("the pool is empty; list its boards, or remove it")
@@ -200,7 +211,7 @@ def _pool(name: str, settings: Section) -> tuple[Target, ...]:
     boards: dict[str, Target] = {}
     for member in pool.value:
         merged = settings.merged(member.value)
-        board = _target(name, member.node, merged)
+        board = _with_board(shared, merged)
         _check_connection(board, member.node, merged)
         if board.board_id is None:
             raise member.node.error("a pool's board needs a pyocd.probe, gdb.address or lock.id of its own")

@@ -16,6 +16,7 @@ from hil.target.events import Event, read_events
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000
 MAX_DEPTH = 32
+MAX_VALUE_LENGTH = 32_000
 
 
 class Node(NamedTuple):
@@ -25,7 +26,9 @@ class Node(NamedTuple):
     path: Path
     line: int
     plain: bool = False  # a scalar without quotes
-    weight: int = 1
+    # With all that is below it, and aliases expanded:
+    values: int = 1
+    characters: int = 0
     depth: int = 0
 
     @property
@@ -57,7 +60,7 @@ class _Composer:
         self._path = path
         self._events = events
         self._anchors: dict[str, Node] = {}
-        self._values = 0
+        self._values = self._characters = 0
 
     def document(self) -> Node:
         nodes = (self._node(event, 0) for event in self._events)
@@ -70,7 +73,7 @@ class _Composer:
         return first
 
     def _node(self, event: Event, depth: int) -> Node:
-        node = Node(event.value, self._path, event.line, event.plain)
+        node = Node(event.value, self._path, event.line, event.plain, characters=len(event.value))
         if event.kind == "alias":
             if event.anchor is None or event.anchor not in self._anchors:
                 raise node.error(f"the alias *{event.anchor} has no complete &{event.anchor} above it")
@@ -81,11 +84,11 @@ class _Composer:
         if event.tag not in (None, "tag:yaml.org,2002:str"):
             raise node.error("YAML tags are not supported; put 'quotes' around text that starts with '!'")
         if event.kind != "scalar":
-            before = self._values
             children = list(self._children(depth + 1))
             node = node._replace(
                 value=_mapping(children) if event.kind == "mapping" else children,
-                weight=self._values - before + 1,
+                values=1 + sum(child.values for child in children),
+                characters=sum(child.characters for child in children),
                 depth=1 + max((child.depth for child in children), default=0),
             )
         if event.anchor:
@@ -97,9 +100,14 @@ class _Composer:
             yield self._node(event, depth)
 
     def _count(self, node: Node, depth: int) -> None:
-        self._values += node.weight
+        self._values += node.values
+        self._characters += node.characters
         if self._values > MAX_VALUES:
             raise node.error(f"a target file may have at most {MAX_VALUES} values, with aliases expanded")
+        if self._characters > MAX_BYTES:
+            raise node.error(f"a target file may have at most {MAX_BYTES >> 20} MiB, with aliases expanded")
+        if len(node.value) > MAX_VALUE_LENGTH:
+            raise node.error(f"a value may have at most {MAX_VALUE_LENGTH} characters")
         if depth + node.depth > MAX_DEPTH:
             raise node.error(f"a target file may nest at most {MAX_DEPTH} levels deep")
 

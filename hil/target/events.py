@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -17,6 +18,12 @@ from hil._cache import cache_dir, load_entry, save_entry
 from hil.errors import TargetError
 
 _FORMAT = 1  # of a cached Event
+_USUAL_MISTAKES = {
+    rb"^ *\t": "indent with spaces, not tabs",
+    rb"(^ *|:)\xc2\xa0": "replace the no-break space with a plain one",
+    rb"^```": "remove the ``` lines around it",
+    rb'"[^"]*\\': "put 'single quotes' around text with a backslash",
+}
 
 Kind = Literal["scalar", "alias", "list", "mapping", "end"]
 
@@ -70,11 +77,19 @@ def _parse(path: Path, data: bytes) -> Iterator[Event]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise TargetError(
-            f"{path}:{line}: this is not valid YAML: {error.problem}{context}; indent with spaces, not tabs; "
-            "put a space (not a no-break one) after each ':', and 'single quotes' around special characters"
+            f"{path}:{line}: this is not valid YAML: {error.problem}{context}; {_syntax_advice(data, line)}"
         ) from error
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise TargetError(f"{path}:{line}: this is not text ({error.reason}); save it as UTF-8") from error
     except UnicodeError as error:
         raise TargetError(f"{path}: a tag is not valid text ({error}); remove it") from error
+
+
+def _syntax_advice(data: bytes, line: int) -> str:
+    """The parser often stumbles on the line after the mistake."""
+    nearby = b"\n".join(data.splitlines()[max(0, line - 2) : line])
+    for pattern, advice in _USUAL_MISTAKES.items():
+        if re.search(pattern, nearby, re.MULTILINE):
+            return advice
+    return "indent with spaces, put a space after each ':', and 'single quotes' around special characters"

@@ -55,7 +55,10 @@ def is_path(name_or_path: str | Path) -> bool:
 
 def project_folder(project: Path | None) -> Path | None:
     """The nearest `targets` folder at or above `project` (the working directory), in the same repository."""
-    start = Path(os.path.abspath(project or "."))
+    try:
+        start = Path(os.path.abspath(project or "."))
+    except FileNotFoundError:  # the working directory has been removed
+        return None
     for folder in (start, *start.parents):
         if os.path.isdir(folder / "targets"):
             return folder / "targets"

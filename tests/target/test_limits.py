@@ -38,6 +38,10 @@ TOKENS = [
         pytest.param("a: " + "[" * 500_000, "nest", id="deep"),
         pytest.param("a: [" + "1," * 400_000 + "]", "at most 20000 values", id="wide"),
         pytest.param("#" * (1 << 20), "at most 1 MiB", id="large"),
+        pytest.param(
+            f"description: &a {'a' * 30_000}\nfeatures: [{'*a,' * 40}]", "1 MiB, with", id="text-bomb"
+        ),
+        pytest.param(f"build: {{cflags: {'a' * 32_001}}}", "at most 32000 characters", id="long"),
     ],
 )
 def test_limits(load, text, message):
@@ -55,6 +59,25 @@ def test_a_long_chain_of_extends(tmp_path):
         (tmp_path / f"t{number}.yaml").write_text(f"extends: t{number + 1}.yaml")
     with pytest.raises(TargetError, match="at most 32 files"):
         find_target(tmp_path / "t0.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("extends:\xa0host\ncpu: host\n", "replace the no-break space"),
+        ("```yaml\nextends: host\n```\n", "remove the ``` lines"),
+        ('svd: "C:\\Users\\chip.svd"\n', "around text with a backslash"),
+    ],
+)
+def test_a_syntax_error_names_its_usual_cause(load, text, advice):
+    with pytest.raises(TargetError, match=advice):
+        load(text)
+
+
+def test_a_built_in_target_needs_no_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert find_target("qemu-cortex-m3").cpu == "cortex-m3"
 
 
 def test_a_pipe_is_not_opened(tmp_path):
