@@ -6,12 +6,11 @@ The file is read once, whole, so a rebuild cannot change it under a running test
 
 from __future__ import annotations
 
-import bisect
 import hashlib
+import itertools
 import os
 import stat
 import struct
-import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,9 +18,15 @@ from typing import Any, Literal, NamedTuple
 
 from hil.errors import BuildError
 from hil.symbols.attributes import ArmAttributes
-from hil.symbols.cursor import DAMAGE, ByteOrder, c_string, no_garbage_collection
+from hil.symbols.compression import ZstdUnavailable, expand, expand_gnu
+from hil.symbols.cursor import DAMAGE, ByteOrder, c_string
+from hil.symbols.symtab import ElfSymbol, Symtab
 
-MAX_SECTION_BYTES = 2 << 30  # of a debug section, once decompressed
+__all__ = ["ElfFile", "ElfSymbol", "Section", "Segment", "is_linked_elf"]
+
+# A compressed section may expand to this many times the size of the whole file, or to this many bytes.
+_MOST_EXPANSION, _ALWAYS_EXPANDED_BYTES = 50, 16 << 20
+_MOST_ENTRY_POINTS = 4  # that an assembly function may have, each a symbol with a size
 
 _MAGIC = b"\x7fELF"
 _LINKED_TYPES = (2, 3)  # ET_EXEC, ET_DYN
@@ -36,13 +41,11 @@ _MACHINES = {
     243: "riscv",
 }
 _PT_LOAD = 1
+_PF_X, _PF_W = 1, 2
 _SHT_SYMTAB, _SHT_NOBITS, _SHT_DYNSYM, _SHT_ARM_ATTRIBUTES = 2, 8, 11, 0x70000003
 _SHF_WRITE, _SHF_ALLOC, _SHF_EXECINSTR, _SHF_TLS, _SHF_COMPRESSED = 1, 2, 4, 0x400, 0x800
-_STT_OBJECT, _STT_FUNC, _STT_SECTION, _STT_FILE, _STT_TLS, _STT_GNU_IFUNC = 1, 2, 3, 4, 6, 10
-_STB_WEAK = 2
 _SHN_XINDEX = 0xFFFF
 _EF_ARM_ABI_FLOAT_HARD = 0x400
-_ELFCOMPRESS_ZLIB = 1
 _VECTOR_SYMBOLS = (
     "__Vectors",
     "__isr_vector",
@@ -51,9 +54,6 @@ _VECTOR_SYMBOLS = (
     "__vector_table",
     "__vectors",
 )
-
-SymbolKind = Literal["function", "object", "other"]
-_KINDS: dict[int, SymbolKind] = {_STT_FUNC: "function", _STT_OBJECT: "object"}
 
 
 class Segment(NamedTuple):
@@ -74,20 +74,6 @@ class Section(NamedTuple):
     writable: bool
     executable: bool
     has_data: bool
-
-
-class ElfSymbol(NamedTuple):
-    """A defined symbol. A function's address keeps its Thumb bit."""
-
-    name: str
-    address: int
-    size: int
-    kind: SymbolKind
-    is_global: bool
-    is_weak: bool = False
-    thread_local: bool = False  # then `address` is only an offset
-    file: str | None = None  # of a local symbol: the name of its source file, without folders
-    is_resolver: bool = False  # an ifunc: `address` is that of the code that picks the function
 
 
 class _SectionHeader(NamedTuple):
@@ -156,6 +142,11 @@ class ElfFile:
                 f"least {offset + size}; build or copy it again"
             )
 
+    def _check_total(self, size: int, what: str) -> None:
+        """Each part is copied, so parts that all cover the same bytes could fill the memory."""
+        if size > 2 * len(self._data):
+            raise ValueError(f"its {what} overlap")
+
     def _records(self, layout: str, offset: int, count: int = 1) -> Iterator[tuple[Any, ...]]:
         record = struct.Struct(("<" if self.byte_order == "little" else ">") + layout)
         return record.iter_unpack(self._slice(offset, count * record.size))
@@ -191,6 +182,7 @@ class ElfFile:
         for header in self._headers[1:]:
             if header.type != _SHT_NOBITS:
                 self._check_extent(header.offset, header.size)
+        self._check_total(sum(h.size for h in self._headers[1:] if h.type != _SHT_NOBITS), "sections")
         names = self._contents(self._headers[names_index]) if self._headers else b""
         named = [(c_string(names, header.name_offset), header) for header in self._headers[1:]]
         self._named = dict(named)
@@ -214,6 +206,7 @@ class ElfFile:
 
     def _parse_segments(self, table: int, count: int) -> None:
         segments = []
+        total = 0
         self._segment_offsets: list[int] = []
         for row in self._records("7I4x" if self.word_size == 4 else "II5Q8x", table, count):
             if self.word_size == 4:
@@ -222,7 +215,10 @@ class ElfFile:
                 kind, flags, offset, address, load_address, file_size, size = row
             if kind == _PT_LOAD:
                 data = self._slice(offset, file_size)
-                segments.append(Segment(load_address, address, data, size, bool(flags & 2), bool(flags & 1)))
+                total += file_size
+                self._check_total(total, "segments")
+                writable, executable = bool(flags & _PF_W), bool(flags & _PF_X)
+                segments.append(Segment(load_address, address, data, size, writable, executable))
                 self._segment_offsets.append(offset)
         self.segments: Sequence[Segment] = tuple(segments)
 
@@ -251,19 +247,20 @@ class ElfFile:
 
     def section_data(self, name: str) -> bytes:
         """The contents of any section, decompressed; empty if there is none."""
-        header = self._named.get(name)
-        if header is None:
-            return b""
-        data = self._contents(header)
-        if not header.flags & _SHF_COMPRESSED:
-            return data
-        if int.from_bytes(data[:4], self.byte_order) != _ELFCOMPRESS_ZLIB:
-            raise BuildError(
-                f"{self.path}: {name} is not compressed with zlib; link with -gz=zlib or -gz=none"
-            )
+        limit = max(_MOST_EXPANSION * len(self._data), _ALWAYS_EXPANDED_BYTES)
         try:
-            return zlib.decompressobj().decompress(data[3 * self.word_size :], MAX_SECTION_BYTES)
-        except zlib.error as error:
+            if header := self._named.get(name):
+                data = self._contents(header)
+                is_compressed = header.flags & _SHF_COMPRESSED
+                return expand(data, self.word_size, self.byte_order, limit) if is_compressed else data
+            header = self._named.get(".z" + name.removeprefix("."))
+            return expand_gnu(self._contents(header), limit) if header else b""
+        except ZstdUnavailable:
+            raise BuildError(
+                f"{self.path}: {name} is compressed with zstd, which needs Python 3.14 or later; "
+                "compile and link with -gz=zlib or -gz=none"
+            ) from None
+        except DAMAGE as error:
             raise self._damaged(f"{name}: {error}") from error
 
     def section_at(self, address: int) -> Section | None:
@@ -324,114 +321,84 @@ class ElfFile:
         return min(found)[2] if found else None
 
     def is_code(self, address: int) -> bool:
-        return any(s.executable and s.address <= address < s.address + s.size for s in self.sections)
+        return any(start <= address < end for start, end in self._code)
+
+    @cached_property
+    def _code(self) -> list[tuple[int, int]]:
+        return [(s.address, s.address + s.size) for s in self.sections if s.executable]
 
     def code_address(self, address: int) -> int:
         """The address without its Thumb bit."""
         return address & ~1 if self.machine == "arm" else address
 
-    @cached_property
-    def symbols(self) -> Sequence[ElfSymbol]:
-        return tuple(symbol for symbol in self._all_symbols if symbol.name[0] != "$")
-
-    def is_instruction(self, address: int) -> bool:
-        """As against data, which Arm code sections hold too: the mapping symbol $d marks its start."""
-        marks = (s for s in self._all_symbols if s.name[0] == "$" and s.address <= address)
-        mark = max(marks, key=lambda symbol: symbol.address, default=None)
-        return self.is_code(address) and not (mark and mark.name.startswith("$d"))
+    # Symbols
 
     @cached_property
-    def _all_symbols(self) -> Sequence[ElfSymbol]:
-        table = self._symbol_table
+    def _symtab(self) -> Symtab:
+        header = self._header_of_type(_SHT_SYMTAB) or self._header_of_type(_SHT_DYNSYM)
         try:
-            with no_garbage_collection():
-                return tuple(self._read_symbols(table)) if table else ()
+            table, names = map(self._contents, (header, self._headers[header.link])) if header else (b"", b"")
+            return Symtab(table, names, self.word_size, self.byte_order, thumb=self.machine == "arm")
         except DAMAGE as error:
             raise self._damaged(f"symbol table: {error}") from error
 
-    def _read_symbols(self, table: _SectionHeader) -> Iterator[ElfSymbol]:
-        names = self._symbol_names
-        if self.word_size == 4:
-            rows = self._records("IIIBxH", table.offset, table.size // 16)
-        else:
-            wide = self._records("IBxHQQ", table.offset, table.size // 24)
-            rows = ((name, value, size, info, section) for name, info, section, value, size in wide)
-        file = None
-        for name_offset, address, size, info, section in rows:
-            kind, binding = info & 15, info >> 4
-            if kind == _STT_FILE:
-                file = c_string(names, name_offset).replace("\\", "/").rpartition("/")[2] or None
-            elif section and kind != _STT_SECTION and names[name_offset]:
-                yield ElfSymbol(
-                    c_string(names, name_offset),
-                    address,
-                    size,
-                    _KINDS.get(kind, "other"),
-                    binding != 0,
-                    binding == _STB_WEAK,
-                    kind == _STT_TLS,
-                    None if binding else file,
-                    kind == _STT_GNU_IFUNC,
-                )
-
     @cached_property
-    def _by_name(self) -> dict[str, list[ElfSymbol]]:
-        by_name: dict[str, list[ElfSymbol]] = {}
-        with no_garbage_collection():
-            for symbol in self.symbols:
-                by_name.setdefault(symbol.name, []).append(symbol)
-        return by_name
+    def symbols(self) -> Sequence[ElfSymbol]:
+        """All of them, which is slow in a large file. The searches below are not."""
+        return _without_mapping(self._symtab.all())
 
     def symbols_named(self, name: str) -> Sequence[ElfSymbol]:
-        return self._by_name.get(name, ())
+        return _without_mapping(self._symtab.named(name))
 
-    def symbols_starting(self, prefix: str) -> list[ElfSymbol]:
-        if prefix.encode(errors="replace") not in self._symbol_names:  # far quicker than the search
-            return []
-        return [symbol for symbol in self.symbols if symbol.name.startswith(prefix)]
-
-    @cached_property
-    def _symbol_names(self) -> bytes:
-        table = self._symbol_table
-        return self._contents(self._headers[table.link]) if table and table.link < len(self._headers) else b""
-
-    @property
-    def _symbol_table(self) -> _SectionHeader | None:
-        return self._header_of_type(_SHT_SYMTAB) or self._header_of_type(_SHT_DYNSYM)
+    def symbols_starting(self, prefix: str) -> Sequence[ElfSymbol]:
+        return _without_mapping(self._symtab.starting(prefix))
 
     def symbol(self, name: str) -> ElfSymbol | None:
         """The global of that name, or else the first local."""
         return max(self.symbols_named(name), key=lambda symbol: symbol.is_global, default=None)
 
-    @cached_property
-    def _by_address(self) -> tuple[list[int], list[ElfSymbol]]:
-        """One symbol for each start address. Among aliases, the name that a reader would expect."""
-        best: dict[int, ElfSymbol] = {}
-        for symbol in self.symbols:
-            is_label = symbol.kind == "other" and not symbol.size
-            if symbol.thread_local or (is_label and not (symbol.is_global and self.is_code(symbol.address))):
-                continue
-            start = self.code_address(symbol.address) if symbol.kind == "function" else symbol.address
-            if start not in best or _preference(symbol) > _preference(best[start]):
-                best[start] = symbol
-        starts, end = [], 0
-        for start in sorted(best):
-            if best[start].size or start >= end:  # a label inside a function does not end that function
-                starts.append(start)
-                end = max(end, start + best[start].size)
-        return starts, [best[start] for start in starts]
+    def function_symbols_at(self, address: int) -> list[ElfSymbol]:
+        """The functions that start at this even address."""
+        return [symbol for symbol in self._symtab.at(address) if symbol.kind == "function"]
+
+    def is_instruction(self, address: int) -> bool:
+        """As against data, which Arm code sections hold too: the mapping symbol $d marks its start."""
+        if self.machine not in ("arm", "aarch64"):
+            return self.is_code(address)
+        marks = (s for _, symbols in self._symtab.down_from(address) for s in symbols if s.is_mapping)
+        return self.is_code(address) and not next((mark.name for mark in marks), "").startswith("$d")
 
     def symbol_at(self, address: int) -> ElfSymbol | None:
         """The function or object that covers an address. Code with no stated size reaches the next symbol."""
-        starts, symbols = self._by_address
-        last = bisect.bisect_right(starts, address) - 1
-        for index in range(last, max(last - 4, -1), -1):  # an assembly function may have entry points inside
-            if address < starts[index] + symbols[index].size:
-                return symbols[index]
-        if last < 0 or symbols[last].size or symbols[last].kind == "object":
+        if covering := self._sized_symbol_at(address):
+            return covering
+        start, nearest = next(self._named_places(address), (0, None))
+        if nearest is None or nearest.size or nearest.kind == "object" or self._sized_symbol_at(start):
             return None
-        in_same_code = self.is_code(address) and self.section_at(starts[last]) == self.section_at(address)
-        return symbols[last] if in_same_code else None
+        return (
+            nearest if self.is_code(address) and self.section_at(start) == self.section_at(address) else None
+        )
+
+    def _sized_symbol_at(self, address: int) -> ElfSymbol | None:
+        sized = ((start, symbol) for start, symbol in self._named_places(address) if symbol.size)
+        nearest = itertools.islice(sized, _MOST_ENTRY_POINTS)
+        return next((symbol for start, symbol in nearest if address < start + symbol.size), None)
+
+    def _named_places(self, address: int) -> Iterator[tuple[int, ElfSymbol]]:
+        """(start, symbol) from an address downwards. Among aliases, the name that a reader would expect."""
+        for start, symbols in self._symtab.down_from(address):
+            if aliases := list(filter(self._names_a_place, symbols)):
+                yield start, max(aliases, key=_preference)
+
+    def _names_a_place(self, symbol: ElfSymbol) -> bool:
+        if symbol.thread_local or symbol.is_mapping:
+            return False
+        is_label = symbol.kind == "other" and not symbol.size
+        return not is_label or (symbol.is_global and self.is_code(symbol.address))
+
+
+def _without_mapping(symbols: list[ElfSymbol]) -> list[ElfSymbol]:
+    return [symbol for symbol in symbols if not symbol.is_mapping]
 
 
 def _preference(symbol: ElfSymbol) -> tuple[bool, ...]:

@@ -57,7 +57,7 @@ class Program:
 
     @cached_property
     def _functions_at_zero(self) -> list[ElfSymbol]:
-        return [s for s in self.elf.symbols if s.kind == "function" and self.elf.code_address(s.address) == 0]
+        return self.elf.function_symbols_at(0)
 
     def _may_be_live(self, start: int) -> bool:
         return self.elf.is_code(start) if start else bool(self._functions_at_zero)

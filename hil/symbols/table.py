@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from hil.errors import SymbolError
-from hil.symbols.constants import Constants
 from hil.symbols.cursor import DAMAGE
 from hil.symbols.dwarf import scan
 from hil.symbols.elf import ElfFile, ElfSymbol
@@ -39,7 +38,6 @@ class SymbolTable:
         self.types = TypeReader(self.program, Probes(self.program, recompile).of)
         self.variables = Variables(self.program, self.types)
         self._functions = Functions(self.program, self.types)
-        self._constants = Constants(self.program, self.types)
         self.places = Places(self.program, self._functions)
         self._found: dict[Query, _Entity] = {}
         self._named_types: dict[Query, CType | None] = {}
@@ -73,12 +71,17 @@ class SymbolTable:
         everywhere = self._functions.candidates(name) + self.variables.candidates(name, data)
         if candidates := query.select(everywhere):
             return _resolve(name, candidates)
-        if not query.signature and (constant := self._constants.find(name, query.file)):
+        if not query.signature and (constant := self._constant(query)):
             return constant
         statics = self.variables.local_candidates(name)
         if candidates := query.select(statics):
             return choose(name, candidates).resolve()
         raise SymbolError(self._why_unknown(query, everywhere + statics))
+
+    def _constant(self, query: Query) -> Constant | None:
+        from hil.symbols.constants import Constants  # the C preprocessor, which most runs can do without
+
+        return Constants(self.program, self.types).find(query.name, query.file)
 
     def _why_unknown(self, query: Query, others: list[Candidate]) -> str:
         name, image = query.name, self.elf.path.name
