@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from hil.errors import TargetError
+from hil.symbols.cursor import no_garbage_collection
 
-MAX_REGISTERS = 500_000
-_MAX_DEPTH = 32
+MAX_ELEMENTS = 1_000_000  # with arrays expanded; a register's fields count once, however often it repeats
+MAX_REGISTER_BITS = 4096
+_MAX_DEPTH = 32  # of derivedFrom
+_ADDRESS_BITS = 64
+_PLAIN_VALUE = re.compile(r"0[xX][\da-fA-F]+|(#|0b)[01]+|\d+")  # as against one with don't-care bits
 _INHERITED = ("size", "access")
 #: The value that leaves a field alone, where writing back what was read would not.
 _NEUTRAL = {f"{bit}To{verb}": bit == "zero" for bit in ("one", "zero") for verb in ("Clear", "Set", "Toggle")}
@@ -42,19 +48,15 @@ class Register:
     fields: Mapping[str, Field]
 
 
+@no_garbage_collection()
 def read_svd(content: bytes, origin: str) -> dict[str, Register]:
     try:
         device = ElementTree.fromstring(content)
         if device.tag != "device":
             raise ValueError(f"its root is <{device.tag}>, not <device>")
-        registers = {}
-        for register in _Reader(device).registers():
-            registers[register.name] = register
-            if len(registers) > MAX_REGISTERS:
-                raise ValueError(f"it has over {MAX_REGISTERS} registers")
+        return {register.name: register for register in _Reader(device).registers()}
     except (ElementTree.ParseError, ValueError, LookupError, RecursionError) as error:
         raise TargetError(f"{origin} is not a usable CMSIS-SVD file: {error}") from None
-    return registers
 
 
 def _number(text: str | None) -> int:
@@ -64,134 +66,158 @@ def _number(text: str | None) -> int:
     return int(text[1:], 2) if text[:1] == "#" else int(text, 0 if text[:2] in ("0x", "0b") else 10)
 
 
+def _name(item: Element) -> str:
+    return item.findtext("name", "").strip()
+
+
+def _properties(texts: Mapping[str, str]) -> dict[str, str]:
+    return {key: texts[key] for key in _INHERITED if texts.get(key)}
+
+
+def _bit_range(texts: Mapping[str, str]) -> tuple[int, int]:
+    """The lowest bit and the width, from any of the three ways to give them."""
+    if "bitRange" in texts:
+        high, low = map(int, re.findall(r"\d+", texts["bitRange"]))
+    elif "lsb" in texts:
+        high, low = _number(texts.get("msb")), _number(texts["lsb"])
+    else:
+        return _number(texts.get("bitOffset")), _number(texts.get("bitWidth") or "1")
+    return low, high - low + 1
+
+
+def _indices(count: int, listed: str | None) -> list[str]:
+    """What stands for %s in each element of an array: `listed` is "3-6", "A-D" or "X,Y,Z"."""
+    if not listed:
+        return [str(n) for n in range(count)]
+    if span := re.fullmatch(r"(\d+)-\d+|([A-Z])-[A-Z]", listed):
+        return [str(int(span[1]) + n) if span[1] else chr(ord(span[2]) + n) for n in range(count)]
+    return [index.strip() for index in listed.split(",")]
+
+
 class _Reader:
     def __init__(self, device: Element) -> None:
         self._device = device
         self._parents = {child: parent for parent in device.iter() for child in parent}
-        self._fields: dict[tuple[Element, bool], dict[str, Field]] = {}
+        self._made = 0
+        # Arrays and derived peripherals repeat the same elements many thousands of times.
+        self._texts = functools.cache(self._read_texts)
+        self._template = functools.cache(self._read_register)
+        self._resolve = functools.cache(self._find_base)
 
     def registers(self) -> Iterator[Register]:
-        defaults = {"size": "32", "access": "read-write"} | self._properties(self._device)
+        defaults = {"size": "32", "access": "read-write"} | _properties(self._texts(self._device))
         for peripheral in self._device.iterfind("peripherals/peripheral"):
-            base = _number(self._text(peripheral, "baseAddress"))
-            inherited = defaults | self._properties(peripheral)
-            # A derived peripheral's own registers add to, and replace, those of its base.
-            lists = [each.find("registers") for each in reversed(list(self._lineage(peripheral)))]
+            texts = self._texts(peripheral)
+            base = _number(texts.get("baseAddress"))
+            items = self._children(peripheral, "registers/*")
             for name, offset in self._instances(peripheral):
-                for children in lists:
-                    yield from self._walk(
-                        [] if children is None else list(children), name, base + offset, inherited
-                    )
+                yield from self._walk(items, name, base + offset, defaults | _properties(texts))
+
+    def _children(self, item: Element, path: str) -> list[Element]:
+        """Registers and clusters. An element's own come last, so that they replace those of its base."""
+        children = (child for each in reversed(self._lineage(item)) for child in each.iterfind(path))
+        return [child for child in children if child.tag in ("cluster", "register")]
 
     def _walk(
         self, items: list[Element], prefix: str, base: int, inherited: dict[str, str]
     ) -> Iterator[Register]:
         for item in items:
-            if item.tag not in ("cluster", "register"):
-                continue
-            properties = inherited | self._properties(item)
+            texts = self._texts(item)
+            properties = inherited | _properties(texts)
             for name, offset in self._instances(item):
-                address = base + _number(self._text(item, "addressOffset")) + offset
+                path, address = f"{prefix}.{name}", base + _number(texts.get("addressOffset")) + offset
+                if not 0 <= address < 1 << _ADDRESS_BITS:
+                    raise ValueError(f"{path} has no valid address")
                 if item.tag == "register":
-                    yield self._register(item, f"{prefix}.{name}", address, properties)
+                    template = self._template(item, properties["size"], properties["access"].lower())
+                    yield replace(template, name=path, address=address)
                 else:
-                    children = [child for each in reversed(list(self._lineage(item))) for child in each]
-                    yield from self._walk(children, f"{prefix}.{name}", address, properties)
+                    yield from self._walk(self._children(item, "*"), path, address, properties)
 
-    def _register(self, item: Element, name: str, address: int, properties: dict[str, str]) -> Register:
-        access = properties["access"].lower()
+    def _read_register(self, item: Element, size: str, access: str) -> Register:
+        """With no name or address yet."""
+        bits = _number(size)
+        if not 0 <= bits <= MAX_REGISTER_BITS:
+            raise ValueError(f"{_name(item)} has {bits} bits")
+        size_bytes = max(1, bits // 8)
         elements = next(
             (found for each in self._lineage(item) if (found := each.findall("fields/field"))), []
         )
-        key = item, access != "read-only"
-        if key not in self._fields:
-            writes = self._text(item, "modifiedWriteValues")
-            self._fields[key] = {
-                f.name: f for element in elements for f in self._field(element, key[1], writes)
-            }
-        fields = self._fields[key]
+        writes = self._texts(item).get("modifiedWriteValues")
+        fields = {
+            field.name: field
+            for element in elements
+            for field in self._fields(element, 8 * size_bytes, access, writes)
+        }
         return Register(
-            name,
-            address,
-            max(1, _number(properties["size"]) // 8),
+            "",
+            0,
+            size_bytes,
             readable=access.startswith("read"),
-            writable=key[1] or any(field.writable for field in fields.values()),
-            changes_when_read=any(self._text(each, "readAction") for each in (item, *elements)),
+            writable=access != "read-only" or any(field.writable for field in fields.values()),
+            changes_when_read=any(self._texts(each).get("readAction") for each in (item, *elements)),
             fields=fields,
         )
 
-    def _field(self, item: Element, writable: bool, writes: str | None) -> Iterator[Field]:
-        if (span := self._text(item, "bitRange")) is not None:
-            high, low = map(int, re.findall(r"\d+", span))
-        elif self._text(item, "lsb") is not None:
-            high, low = _number(self._text(item, "msb")), _number(self._text(item, "lsb"))
-        else:
-            low = _number(self._text(item, "bitOffset"))
-            high = low + _number(self._text(item, "bitWidth") or "1") - 1
-        if not 0 <= low <= high < 64:
-            raise ValueError(f"the field {self._text(item, 'name')} has bits {high}..{low}")
-        meanings = {
-            _number(value): each.findtext("name", "").strip()
-            for holder in self._lineage(item)
+    def _fields(self, item: Element, register_bits: int, access: str, writes: str | None) -> Iterator[Field]:
+        """Vendors' files have fields with no bits, or none in the register. Those alone are left out."""
+        texts = self._texts(item)
+        low, width = _bit_range(texts)
+        meanings = self._meanings(item)
+        writable = (texts.get("access") or access).lower() != "read-only"
+        neutral = _NEUTRAL.get(texts.get("modifiedWriteValues") or writes or "")
+        for name, offset in self._instances(item):
+            start = low + offset
+            if width > 0 and 0 <= start < register_bits:
+                plain_name = name.replace("[", "").replace("]", "")
+                yield Field(plain_name, start, min(width, register_bits - start), meanings, writable, neutral)
+
+    def _meanings(self, field: Element) -> dict[int, str]:
+        return {
+            _number(value): _name(each)
+            for holder in self._lineage(field)
             for values in holder.iterfind("enumeratedValues")
             if values.findtext("usage", "").strip() != "write"
             for each in values.iterfind("enumeratedValue")
-            if re.fullmatch(r"\s*(0[xX][\da-fA-F]+|(#|0b)[01]+|\d+)\s*", value := each.findtext("value", ""))
+            if _PLAIN_VALUE.fullmatch(value := each.findtext("value", "").strip())
         }
-        if access := self._text(item, "access"):
-            writable = access != "read-only"
-        neutral = _NEUTRAL.get(self._text(item, "modifiedWriteValues") or writes or "")
-        for name, offset in self._instances(item):
-            yield Field(
-                name.replace("[", "").replace("]", ""),
-                low + offset,
-                high - low + 1,
-                meanings,
-                writable,
-                neutral,
-            )
 
-    def _instances(self, item: Element) -> Iterator[tuple[str, int]]:
-        name, count = item.findtext("name", "").strip(), self._text(item, "dim")
-        if count is None or "%s" not in name:
-            yield name, 0
-            return
-        step, listed = _number(self._text(item, "dimIncrement")), self._text(item, "dimIndex")
-        if not 0 <= _number(count) <= MAX_REGISTERS:
-            raise ValueError(f"{name} has {count} elements")
-        indices = [str(index) for index in range(_number(count))]
-        if listed and (span := re.fullmatch(r"(\d+)-\d+|([A-Z])-[A-Z]", listed)):
-            indices = [
-                str(int(span[1]) + n) if span[1] else chr(ord(span[2]) + n) for n in range(len(indices))
-            ]
-        elif listed:
-            indices = [index.strip() for index in listed.split(",")]
-        yield from ((name.replace("%s", index), step * n) for n, index in enumerate(indices))
+    def _instances(self, item: Element) -> list[tuple[str, int]]:
+        """The name and offset of each element of an array, or of the one thing that is not an array."""
+        name, texts = _name(item), self._texts(item)
+        is_array = "dim" in texts and "%s" in name
+        count = _number(texts["dim"]) if is_array else 1
+        self._made += max(count, texts.get("dimIndex", "").count(","), 1)
+        if self._made > MAX_ELEMENTS:
+            raise ValueError(f"it has over {MAX_ELEMENTS} registers, clusters and fields")
+        if not is_array:
+            return [(name, 0)]
+        step = _number(texts.get("dimIncrement"))
+        indices = _indices(count, texts.get("dimIndex"))
+        return [(name.replace("%s", index), step * n) for n, index in enumerate(indices)]
 
-    def _properties(self, item: Element) -> dict[str, str]:
-        return {key: text for key in _INHERITED if (text := self._text(item, key))}
+    def _read_texts(self, item: Element) -> dict[str, str]:
+        """The text of each child by its tag, with those that the element derives."""
+        children = (child for each in reversed(self._lineage(item)) for child in reversed(each))
+        return {child.tag: (child.text or "").strip() for child in children}
 
-    def _text(self, item: Element, tag: str) -> str | None:
-        texts = (each.findtext(tag) for each in self._lineage(item))
-        return next((text.strip() for text in texts if text is not None), None)
-
-    def _lineage(self, item: Element) -> Iterator[Element]:
+    def _lineage(self, item: Element) -> list[Element]:
         """The element, then what it derives from, and so on."""
-        for _ in range(_MAX_DEPTH):
-            yield item
-            path = item.get("derivedFrom")
-            if path is None:
-                return
-            item = self._resolve(item, path.split("."))
-        raise ValueError("derivedFrom makes a loop")
+        lineage = [item]
+        while "derivedFrom" in lineage[-1].attrib:
+            if len(lineage) == _MAX_DEPTH:
+                raise ValueError("derivedFrom makes a loop")
+            lineage.append(self._resolve(lineage[-1]))
+        return lineage
 
-    def _resolve(self, item: Element, names: list[str]) -> Element:
+    def _find_base(self, item: Element) -> Element:
         """A plain name is a sibling's; a dotted one starts at a peripheral."""
-        scope = self._parents[item] if len(names) == 1 else self._device
-        for name in names:
-            candidates = (*scope, *scope.iterfind("*/*"))
-            found = next((each for each in candidates if each.findtext("name", "").strip() == name), None)
+        path = item.attrib["derivedFrom"]
+        scope = self._device if "." in path else self._parents[item]
+        for name in path.split("."):
+            candidates = itertools.chain(scope, scope.iterfind("*/*"))
+            found = next((each for each in candidates if _name(each) == name), None)
             if found is None:
-                raise ValueError(f"derivedFrom names {'.'.join(names)}, which is not there")
+                raise ValueError(f"derivedFrom names {path}, which is not there")
             scope = found
         return scope

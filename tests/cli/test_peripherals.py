@@ -66,7 +66,7 @@ def test_mistakes(device):
         uart.CTRL.BUSY = 0
     with pytest.raises(hil.ArgumentError, match="write-only"):
         assert uart.KICK
-    for damaged in (SVD[:-9], SVD.replace("[5:4]", "[4:5]"), SVD.replace('From="UART"', 'From="UART2"')):
+    for damaged in (SVD[:-9], SVD.replace("[5:4]", "[4]"), SVD.replace('From="UART"', 'From="UART2"')):
         with pytest.raises(hil.TargetError, match="not a usable CMSIS-SVD"):
             read_svd(damaged.encode(), "chip.svd")
 
