@@ -6,6 +6,8 @@ and typedefs. Every unit that defines the name must agree.
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
 from typing import NamedTuple
 
@@ -23,6 +25,9 @@ from hil.symbols.typereader import TypeReader, is_named
 from hil.symbols.types import CType, IntType
 
 _STANDARD_TYPE = re.compile(r"(u?)int(8|16|32|64|ptr)_t")
+_C23 = "202000L"  # the least __STDC_VERSION__ of its drafts
+_FIXED_TYPE = re.compile(rb"[^{;/]*(?<!:):\s*\w[\w\s:]*(\{|/)")  # up to the brace, or a comment before it
+_LONGEST_ENUM_HEADING = 3  # lines
 
 
 class _Unknown(NotConstant):
@@ -122,19 +127,56 @@ class _UnitScope:
                 return self._types.read(die)
         if match := _STANDARD_TYPE.fullmatch(name):
             return integer_type(self.word_size if match[2] == "ptr" else int(match[2]) // 8, not match[1])
-        if name == "bool" and self._unit.is_cpp:
+        if name == "bool" and self._has_bool_keywords():
             return integer_type(1, False, is_bool=True)
         return integer_type(self.word_size, False) if name == "size_t" else None
 
+    def _has_bool_keywords(self) -> bool:
+        version = self._program.macros.find(self._unit, "__STDC_VERSION__")
+        return self._unit.is_cpp or (version is not None and version.body >= _C23)
+
     def value(self, name: str) -> Value:
-        if name in ("false", "true") and self._unit.is_cpp:
+        if name in ("false", "true") and self._has_bool_keywords():
             return Value(int(name == "true"))
         for die in self._own(name, ENUMERATOR):
             value = Value(die.number(At.CONST_VALUE))
-            if value.fits and not self._enums_are_fixed:
-                return value
             enums = self._unit.root.descendants(Tag.ENUMERATION)
-            ctype = self._types.read(max((e for e in enums if e.offset < die.offset), key=lambda e: e.offset))
+            enum = max((e for e in enums if e.offset < die.offset), key=lambda e: e.offset)
+            if value.fits and not self._enums_are_fixed and not self._gives_its_type(enum):
+                return value
+            ctype = self._types.read(enum)
             if isinstance(ctype, IntType):
                 return value if ctype.size < 4 else Value(value.number, 8 * ctype.size, ctype.signed)
         raise _Unknown(f"'{name}' is not a macro, nor an enumerator or a type that its file uses")
+
+    def _gives_its_type(self, enum: Die) -> bool:
+        """Whether even the enumerators that would fit an `int` have the enum's own type (C23)."""
+        if not all(Value(die.number(At.CONST_VALUE)).fits for die in enum.children(Tag.ENUMERATOR)):
+            if _widens_whole_enums(self._unit):
+                return True
+        elif enum.number(At.BYTE_SIZE) > 4:
+            return True
+        return (enum.type is not None and enum.type.tag == Tag.TYPEDEF) or self._is_written_with_type(enum)
+
+    def _is_written_with_type(self, enum: Die) -> bool:
+        """`enum e : unsigned {...}` has the same DWARF as `enum e {...}`, so only the source can tell."""
+        path, line = self._program.file_of(enum), enum.number(At.DECL_LINE)
+        if not path or not line or not os.path.isfile(path):
+            return False
+        try:
+            with open(path, "rb") as source:
+                text = b"".join(itertools.islice(source, line - 1, line + _LONGEST_ENUM_HEADING))
+        except OSError:
+            return False
+        column = max(enum.number(At.DECL_COLUMN) - 1, 0)
+        return bool(_FIXED_TYPE.match(text, column))
+
+
+def _widens_whole_enums(unit: Unit) -> bool:
+    """GCC 13 and Clang 20 took up the rule for an enum with a value too large for `int`, in every mode."""
+    if unit.is_cpp:
+        return True
+    if gcc := re.match(r"GNU C\w* (\d+)", unit.producer):
+        return int(gcc[1]) >= 13
+    clang = re.search(r"clang version (\d+)", unit.producer)
+    return clang is not None and int(clang[1]) >= 20

@@ -8,7 +8,7 @@ from tests.symbols.helpers import CLANG, GCC, HOST_BUILDS, each, stored, table_f
 PRELUDE = """#include <stdint.h>
 #include <stddef.h>
 enum color { RED = -2, BLUE = 7 } color;
-enum { TOP = 0x80000000u } top;
+enum { BOTTOM = 1, TOP = 0x80000000u } top;
 typedef unsigned char octet;
 struct six { short s[3]; } six;
 octet used;
@@ -24,7 +24,7 @@ GOOD = r"""0; 017; 0b101; 0xFFFFFFFF; 4294967295; -0x80000000; -2147483648; -1u;
 SUM * 3; BIT(BIT(2)); JOIN(0x, 1F); FIRST(4, 5, 6); UINT64_C(1) << 40; INT64_MIN; UINT32_MAX + 1
 SIZE_MAX; 'a'; '\n'; '\377'; '\x80'; '\''; (char)200; (octet)-1; ~(octet)1; (int8_t)0x80
 (const unsigned long)-1; (_Bool)256; (size_t)-1; (enum color)3; RED * BLUE; -TOP; sizeof(long)
--sizeof(struct six); sizeof(octet) - 2; (BLUE) - 1; (uint16_t)65535 * 2"""
+-sizeof(struct six); sizeof(octet) - 2; (BLUE) - 1; (uint16_t)65535 * 2; ~BOTTOM"""
 BAD = {
     "1.5": "not an integer",
     "(int)1e3": "not an integer",
@@ -76,7 +76,7 @@ def compilers_values(build, bodies, numbers):
     checks = "".join(
         f"const unsigned long long v{n} = (M{n}); const char negative{n} = (M{n}) < 0;\n" for n in numbers
     )
-    table = table_from(build, {"a.c": defining(bodies) + checks}, "-w")
+    table = table_from(build, {"a.c": defining(bodies) + checks}, "-w", "-Wno-parentheses")
     return {n: stored(table, f"v{n}", signed=bool(stored(table, f"negative{n}"))) for n in numbers}
 
 
@@ -107,6 +107,30 @@ def test_macros_have_the_compilers_values(build):
     assert {bodies[n]: value for n, value in ours.items()} == {
         bodies[n]: value for n, value in theirs.items()
     }
+
+
+def test_an_enumerator_has_its_enums_fixed_type():
+    enums = """enum plain { PLAIN = 1 } plain; /* not: unsigned { */
+enum named : uint32_t { NAMED = 1 } named;
+typedef enum
+    : unsigned int
+{ WRITTEN = 1 } written_t;
+written_t written;
+enum : long long { WIDE = 1 } wide;
+enum : uint8_t { NARROW = 1 } narrow;
+"""
+    bodies = ["~PLAIN", "~NAMED", "WRITTEN - 2", "WIDE << 31", "-NARROW"]
+    checks = "".join(f"const long long v{n} = M{n};\n" for n in range(len(bodies)))
+    table = table_from(CLANG, {"a.c": defining(bodies) + enums + checks}, "-w")
+    for number, body in enumerate(bodies):
+        assert table.lookup(f"M{number}").value == stored(table, f"v{number}", signed=True), body
+
+
+def test_true_and_false_are_keywords_only_from_c23():
+    files = {"a.c": "#define ON (true + false + (bool)2)\nvoid start(void) {}"}
+    assert table_from(GCC, files, "-std=c2x").lookup("ON").value == 2
+    with pytest.raises(SymbolError, match="'true' is not a macro"):
+        table_from(GCC, files, "-std=c17").lookup("ON")
 
 
 def test_anything_else_is_refused():
