@@ -42,8 +42,9 @@ class Places:
             return None, None
         table, rows = found
         row = rows[-1]
-        if not (row.is_statement and row.line) or len(rows) > 1:
-            # Optimised code stacks up the statements of several inlined functions at one address.
+        if len(rows) > 1 and (row.address == pc or not row.line):
+            # Optimised code stacks up the statements of several inlined functions at one address. Past
+            # that address, as inside a call that is waiting to return, only the last row holds.
             scopes = self._program.scopes_at(pc)
             statements = (row for row in reversed(rows) if row.is_statement and row.line)
             own = (s for s in statements if self.scopes_of_line(scopes, table.path(s.file), s.line) == scopes)

@@ -46,15 +46,29 @@ def frame_locals(frame: Frame, read: Read, read_register: Callable[[str], int]) 
     with reading(activation.table.elf, f"the locals of {frame.function}()"):
         state = _LocalsState(activation, read, read_register)
         for scope in frame._scopes:  # outermost first, so that an inner name hides an outer one
-            for die in _variables(scope):
-                if (
-                    die.name
-                    and die.type
-                    and At.DECLARATION not in die
-                    and not die.name.startswith("__vla_expr")
-                ):
-                    found[die.name] = state.local(die)
+            for name, rivals in _by_name(scope).items():
+                die = _in_scope(rivals, frame.line)
+                found[name] = state.local(die) if die else state.unknown(rivals[0])
     return found
+
+
+def _by_name(scope: Die) -> dict[str, list[Die]]:
+    named: dict[str, list[Die]] = {}
+    for die in _variables(scope):
+        if die.name and die.type and At.DECLARATION not in die and not die.name.startswith("__vla_expr"):
+            named.setdefault(die.name, []).append(die)
+    return named
+
+
+def _in_scope(rivals: list[Die], line: int | None) -> Die | None:
+    """Clang, and GCC under LTO, list the statics of a block with those of its function, so names can clash.
+
+    Nothing says where such a block ends: only a variable that is declared further down can be ruled out.
+    """
+    by_line = {die.inherited(At.DECL_LINE) or 0: die for die in rivals}
+    if len(by_line) > 1 and line:
+        by_line = {declared: die for declared, die in by_line.items() if declared <= line}
+    return next(iter(by_line.values())) if len(by_line) == 1 else None
 
 
 def _variables(scope: Die) -> Iterator[Die]:
@@ -102,6 +116,9 @@ class _LocalsState(FrameState):
             if 0 < ctype.size <= MOST_BYTES:
                 data = self._assemble(pieces, ctype.size)
         return Local(ctype, data, address, die.tag == Tag.PARAMETER)
+
+    def unknown(self, die: Die) -> Local:
+        return Local(self._table.types.read(die.type), None, None, die.tag == Tag.PARAMETER)
 
     def _locate(self, die: Die) -> list[Piece]:
         if At.LOCATION not in die:

@@ -10,6 +10,7 @@ from tests.symbols.helpers import (
     CLANG,
     FIXTURES,
     GCC,
+    HOST_BUILDS,
     each,
     line_of,
     names_table,
@@ -125,3 +126,16 @@ def test_an_unoptimised_function_stops_after_its_prologue_whatever_other_flags_s
     source = f"{attribute} int start(int x)\n{{\n    return x + 1;\n}}"
     table = table_from(GCC._replace(flags=flags), {"a.c": source})
     assert table.breakpoints("start") == table.breakpoints("a.c:3") != [table.lookup("start").address - 1]
+
+
+@each([GCC, HOST_BUILDS[0]])
+def test_inside_an_instruction_the_line_is_addr2lines(build):
+    """That is where a caller's frame is looked up."""
+    table = table_of(build, ("stacks.c",)) if build.is_arm else names_table(build)
+    inside = sorted({start + 1 for start, end, _, _ in table.lines() if start + 1 < end})
+    tool = "arm-none-eabi-addr2line" if build.is_arm else "x86_64-linux-gnu-addr2line"
+    theirs = run(tool, "-e", table.elf.path, *map(hex, inside)).splitlines()
+    assert len(inside) > 20
+    assert [table.places.source_line(pc)[1] for pc in inside] == [
+        int(line.partition(" (")[0].rpartition(":")[2]) for line in theirs
+    ]

@@ -14,7 +14,18 @@ from hil.errors import ArgumentError
 from hil.symbols.scopes import frame_locals
 from hil.symbols.types import ArrayType, FloatType, StructType
 from hil.symbols.unwind import MOST_FRAMES, exception_frame, unwind
-from tests.symbols.helpers import ARM_BUILDS, GCC, HOST_BUILDS, each, line_of, names_table, run, table_of
+from tests.symbols.helpers import (
+    ARM_BUILDS,
+    CLANG,
+    GCC,
+    HOST_BUILDS,
+    each,
+    line_of,
+    names_table,
+    run,
+    table_from,
+    table_of,
+)
 
 RAM = 0x20000000
 LEAF_LINE = line_of("stacks.c", "stop in leaf")
@@ -217,6 +228,24 @@ def test_a_wrecked_stack_raises_nothing():
         assert frames
         for frame in frames:
             wrecked.locals(frame)
+
+
+def test_statics_of_two_blocks_are_not_taken_for_each_other():
+    source = """int start(int x) {
+        if (x) { static volatile int tag = 1;
+            return tag; }
+        { static volatile int tag = 2;
+            return tag; }
+    }"""
+    table = table_from(CLANG._replace(flags="-O0"), {"a.c": source})
+
+    def tag_at(line):
+        (pc,) = table.breakpoints(f"a.c:{line}")
+        scene = Scene(table, {"pc": pc}, table.elf.read(RAM, 8), [])
+        return scene.locals(scene.frames()[0])["tag"]
+
+    assert tag_at(3) == 1
+    assert tag_at(5) in (2, None)
 
 
 @each(HOST_BUILDS)
