@@ -82,7 +82,7 @@ def scope_of(image: Image) -> Scope:
 def place_of(scope: Scope, variable: Variable) -> Place:
     if variable.type is None:
         raise SymbolError(
-            f"{variable.name} has no type in the debug information; build with -g, or use "
+            f"{variable.name} has no type in the debug information; {scope.table.debug_advice}, or use "
             f"device.pointer(device.address_of({variable.name!r}), 'uint32_t')"
         )
     return Place(scope.session, scope, variable.address, variable.type, variable.name)

@@ -2,24 +2,22 @@
 
 The index is text, one name a line, sorted: "NAME<tab>f1a2b v3c" lists the kind and the offset (in hex) of
 each entry. It is searched as it is, so a warm start has nothing to decode. The stored file is named after
-the ELF file's digest and this format's version, and opens with its own CRC.
+the ELF file's digest and this format's version.
 """
 
 from __future__ import annotations
 
-import contextlib
 import re
-import zlib
 from collections import defaultdict
 from functools import cached_property
 
-from hil._cache import cache_dir, write_atomically
+from hil._cache import cache_dir, load_entry, save_entry
 from hil.symbols.cursor import DAMAGE, no_garbage_collection
 from hil.symbols.dwarf.macros import Macros
 from hil.symbols.dwarf.scan import LOCAL_STATIC, MACRO, outline_of
 from hil.symbols.dwarf.units import DebugInfo
 
-_VERSION = 1  # raise it when the format changes, or what the scan finds
+_VERSION = 2  # raise it when the format changes, or what the scan finds
 _DAMAGED_UNITS = "(damaged)"  # the line that lists them; no C name is spelled so
 
 
@@ -53,17 +51,17 @@ class NameIndex:
     def _text(self) -> bytes:
         if not self._info.data:
             return b""
-        path = cache_dir("symbols") / f"{self._info.elf.digest}.{_VERSION}.index"
-        with contextlib.suppress(OSError):
-            stored = path.read_bytes()
-            if stored[:8] == _checksum(path.name, stored[8:]):
-                return stored[8:]
-        with no_garbage_collection():
+        try:
+            path = cache_dir("symbols") / f"{self._info.elf.digest}.{_VERSION}.index"
+        except OSError:  # no folder can be written
+            return self._scan()
+        text = load_entry(path)
+        if text is None:
             text = self._scan()
-        with contextlib.suppress(OSError):  # a full disk costs the next run a scan, no more
-            write_atomically(path, _checksum(path.name, text) + text)
+            save_entry(path, text)
         return text
 
+    @no_garbage_collection()
     def _scan(self) -> bytes:
         lines: defaultdict[str, list[str]] = defaultdict(list)
         names: dict[int, str] = {}
@@ -97,7 +95,3 @@ class NameIndex:
             lines[name].append(f" {MACRO}0")
         printable = sorted(filter(str.isprintable, lines))  # UTF-8 sorts as code points do
         return "".join(f"{name}\t{''.join(lines[name])}\n" for name in printable).encode()
-
-
-def _checksum(file_name: str, text: bytes) -> bytes:
-    return b"%08x" % zlib.crc32(text, zlib.crc32(file_name.encode()))

@@ -103,17 +103,24 @@ class SymbolTable:
             return f"{message}; it is declared, but no definition was linked; add its source file"
         if damaged := self.program.index.damaged_units:
             message += f" (the debug information of {len(damaged)} of its files is damaged)"
-        if hint := suggestion(name, self._all_names):
-            return message + hint
-        if not self.program.info.data:
-            return f"{message}; build it with -g3 for constants and types"
-        if name.isupper() and not (
-            self.program.info.section("macro") or self.program.info.section("macinfo")
-        ):
-            return f"{message}; macros need -g3 (Clang: -fdebug-macro)"
-        return (
-            f"{message}; check the spelling, and that the build keeps it: compilers leave out what is unused"
-        )
+        return message + (suggestion(name, self._all_names) or f"; {self._advice_on_missing(name)}")
+
+    def _advice_on_missing(self, name: str) -> str:
+        info = self.program.info
+        if info.is_split:
+            return self.debug_advice
+        if not info.data:
+            return "build it with -g3 for constants and types"
+        if name.isupper() and not (info.section("macro") or info.section("macinfo")):
+            return "macros need -g3 (Clang: -fdebug-macro)"
+        return "check the spelling, and that the build keeps it: compilers leave out what is unused"
+
+    @property
+    def debug_advice(self) -> str:
+        """How to get the type of something that has none."""
+        if self.program.info.is_split:
+            return "build without -gsplit-dwarf (hil does not read .dwo files)"
+        return "build with -g"
 
     @cached_property
     def _all_names(self) -> list[str]:

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import random
+import struct
 import sys
 
 import pytest
 from elftools.elf.elffile import ELFFile
 
 from hil._cache import cache_dir
-from hil.errors import HilError, SymbolError
+from hil.errors import BuildError, HilError, SymbolError
 from hil.symbols import index
 from hil.symbols.elf import ElfFile
 from hil.symbols.scopes import frame_locals
@@ -130,6 +131,28 @@ def test_one_bad_unit_spares_the_others(tmp_path, offset, length):
     assert table.lookup("count_calls").type is None
     with pytest.raises(SymbolError, match="ambiguous"):
         table.lookup("level")
+
+
+@pytest.mark.parametrize(("size", "reason"), [(1 << 31, "the limit"), (10, "10 bytes"), (1 << 20, "claims")])
+def test_a_compressed_section_must_have_the_size_that_it_claims(tmp_path, size, reason):
+    path = tmp_path / "app.elf"
+    run("arm-none-eabi-objcopy", "--compress-debug-sections", names_table(GCC).elf.path, path)
+    data = bytearray(path.read_bytes())
+    struct.pack_into("<I", data, extents(path)[".debug_info"][0] + 4, size)  # ch_size
+    path.write_bytes(data)
+    with pytest.raises(BuildError, match=f"damaged.*debug_info.*{reason}"):
+        SymbolTable(ElfFile(path))
+
+
+def test_segments_that_repeat_the_file_are_refused(tmp_path):
+    data = bytearray(names_table(GCC).elf.path.read_bytes())
+    struct.pack_into("<I", data, 28, len(data))  # e_phoff
+    struct.pack_into("<H", data, 44, 100)  # e_phnum
+    (tmp_path / "app.elf").write_bytes(
+        data + struct.pack("<8I", 1, 0, 0, 0, len(data), len(data), 0, 0) * 100
+    )
+    with pytest.raises(BuildError, match="segments overlap"):
+        ElfFile(tmp_path / "app.elf")
 
 
 @each([GCC])

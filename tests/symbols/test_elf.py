@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from elftools.elf.elffile import ELFFile
@@ -6,7 +7,18 @@ from elftools.elf.elffile import ELFFile
 from hil.errors import BuildError, SymbolError
 from hil.symbols.elf import ElfFile, is_linked_elf
 from hil.symbols.table import SymbolTable
-from tests.symbols.helpers import ARM_BUILDS, BUILDS, FIXTURES, GCC, Build, each, names_table, run, table_from
+from tests.symbols.helpers import (
+    ARM_BUILDS,
+    BUILDS,
+    CLANG,
+    FIXTURES,
+    GCC,
+    Build,
+    each,
+    names_table,
+    run,
+    table_from,
+)
 
 EMPTY = {"a.c": "void start(void) {}"}
 
@@ -71,6 +83,42 @@ def test_symbol_at():
     )
     assert elf.symbol_at(elf.symbol("counter").address + 3).name == "counter"
     assert elf.symbol_at(0x30000000) is None
+
+
+def test_a_name_is_found_where_it_is_the_end_of_another():
+    elf = table_from(GCC, {"a.c": "int restart = 1, art = 2; void start(void) {}"}).elf
+    assert elf.section_data(".strtab").count(b"restart\0") == 1
+    for name in ("restart", "start", "art"):
+        assert [symbol.name for symbol in elf.symbols_named(name)] == [name]
+    assert [symbol.name for symbol in elf.symbols_starting("star")] == ["start"]
+    assert not any(map(elf.symbols_named, ("tart", "", "start\0", "$t")))
+
+
+@pytest.mark.parametrize("method", ["zlib", "zlib-gnu", "zstd"])
+def test_compressed_sections(method, tmp_path):
+    plain = names_table(GCC).elf
+    run("arm-none-eabi-objcopy", f"--compress-debug-sections={method}", plain.path, tmp_path / "app.elf")
+    elf = ElfFile(tmp_path / "app.elf")
+    assert plain.section_data(".debug_info") not in elf.path.read_bytes()
+    if method == "zstd" and sys.version_info < (3, 14):
+        with pytest.raises(BuildError, match=r"zstd, which needs Python 3.14.*-gz=zlib"):
+            SymbolTable(elf)
+    else:
+        assert elf.section_data(".debug_info") == plain.section_data(".debug_info")
+        assert SymbolTable(elf).lookup("UINT8_MAX").value == 255
+
+
+@each([GCC, CLANG._replace(flags="-gdwarf-4")])
+def test_split_dwarf_is_named_as_the_cause(build, tmp_path):
+    (tmp_path / "a.c").write_text("enum { K = 4 }; int start(int x) { return x + K; }")
+    run(*build.command(), "-gsplit-dwarf", "-c", "a.c", cwd=tmp_path)
+    run(*build.command(), "a.o", "-o", "a.elf", cwd=tmp_path)
+    table = SymbolTable(ElfFile(tmp_path / "a.elf"))
+    assert table.lookup("start").type is None
+    assert "without -gsplit-dwarf" in table.debug_advice
+    assert names_table(GCC).debug_advice == "build with -g"
+    with pytest.raises(SymbolError, match="without -gsplit-dwarf"):
+        table.lookup("K")
 
 
 def test_a_stripped_file_says_so(tmp_path):

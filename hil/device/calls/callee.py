@@ -35,8 +35,8 @@ class Callee:
     def type(self) -> FunctionType:
         if self.function.type is None:
             raise SymbolError(
-                f"{self.name} has no signature in the debug information; build with -g, or state it: "
-                f"device.kernel({self.name!r}, 'int(int)')"
+                f"{self.name} has no signature in the debug information; {self.scope.table.debug_advice}, "
+                f"or state it: device.kernel({self.name!r}, 'int(int)')"
             )
         return self.function.type
 

@@ -86,6 +86,7 @@ class At:
     STR_OFFSETS_BASE = 0x72
     ADDR_BASE = 0x73
     RNGLISTS_BASE = 0x74
+    DWO_NAME = 0x76
     MACROS = 0x79
     CALL_ALL_CALLS = 0x7A
     CALL_ORIGIN = 0x7F
@@ -98,6 +99,7 @@ class At:
     GNU_VECTOR = 0x2107
     GNU_ALL_CALL_SITES = 0x2117
     GNU_MACROS = 0x2119
+    GNU_DWO_NAME = 0x2130
 
 
 class Form:
@@ -156,3 +158,4 @@ class Convention:
 
 CPP_LANGUAGES = frozenset({0x04, 0x19, 0x1A, 0x21, 0x2A, 0x2B, 0x3A})
 ASSEMBLY_LANGUAGES = frozenset({0x31, 0x8001})
+RUST_LANGUAGE = 0x1C

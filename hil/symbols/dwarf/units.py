@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from hil.symbols.cursor import DAMAGE, Cursor, c_string
-from hil.symbols.dwarf.constants import ASSEMBLY_LANGUAGES, CPP_LANGUAGES, At, Form
+from hil.symbols.dwarf.constants import ASSEMBLY_LANGUAGES, CPP_LANGUAGES, RUST_LANGUAGE, At, Form
 from hil.symbols.dwarf.forms import (
     ADDRESS_INDEX_FORMS,
     DATA_FORMS,
@@ -187,6 +187,15 @@ class Unit:
         return self.root.get(At.LANGUAGE) in CPP_LANGUAGES
 
     @property
+    def is_rust(self) -> bool:
+        return bool(self.root.get(At.LANGUAGE) == RUST_LANGUAGE)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether its entries are in a .dwo file, and only its lines are here."""
+        return At.DWO_NAME in self.root or At.GNU_DWO_NAME in self.root
+
+    @property
     def is_assembly(self) -> bool:
         return self.root.get(At.LANGUAGE) in ASSEMBLY_LANGUAGES
 
@@ -303,6 +312,14 @@ class DebugInfo:
     @cached_property
     def type_units(self) -> dict[int, int]:
         return dict(unit.signature for unit in self.units if unit.signature)
+
+    @cached_property
+    def is_split(self) -> bool:
+        for unit in self.units:
+            with contextlib.suppress(*DAMAGE):
+                if unit.is_split:
+                    return True
+        return False
 
     def unit_holding(self, offset: int) -> Unit:
         return self.units[bisect.bisect_right(self._unit_offsets, offset) - 1]
