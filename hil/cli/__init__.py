@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import os
+import io
 import sys
 from collections.abc import Sequence
 
 from hil import errors
+from hil.cli.output import discard_output
 from hil.cli.parser import build_parser
 
 #: 0 is success. argparse uses 2 for a bad command line too.
@@ -29,14 +30,16 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     command = getattr(importlib.import_module(f"hil.cli.{args.module}"), f"run_{args.command}")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale's encoding
+    status = 0
     try:
-        status: int = command(args) or 0
+        status = command(args) or 0
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:  # as in `hil read ... | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        discard_output()
     except (errors.HilError, OSError) as error:
         print(f"hil: {_message(error)}", file=sys.stderr)
         return next(code for code, kinds in _EXIT_CODES.items() if isinstance(error, kinds))

@@ -1,11 +1,8 @@
-"""What the commands share: choosing the target, and printing."""
+"""Choosing the target, and connecting to it."""
 
 from __future__ import annotations
 
-import json
-import sys
 from argparse import Namespace
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hil.errors import ArgumentError
@@ -27,31 +24,3 @@ def connect(args: Namespace, default: str | None = None) -> Device:
     from hil.lab.connect import connect
 
     return connect(target_of(args, default))
-
-
-def print_json(data: object) -> None:
-    print(json.dumps(data, indent=2, allow_nan=False))
-
-
-def print_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """A table on a terminal; in a pipe, tab-separated lines with no heading."""
-    if not sys.stdout.isatty():
-        for row in rows:
-            print("\t".join(" ".join(str(cell).split()) for cell in row))
-        return
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    table = Table(*(Column(name, overflow="fold") for name in columns), box=box.SIMPLE_HEAD, show_edge=False)
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    Console().print(table)
-
-
-def print_records(args: Namespace, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    if args.json:
-        print_json([dict(zip(columns, row, strict=True)) for row in rows])
-    else:
-        print_table(columns, rows)

@@ -8,9 +8,9 @@ from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
-from hil._cache import cache_dir
+from hil._cache import cache_dir, lasting_root
 from hil.build.toolchain import find_toolchain
-from hil.cli.common import print_records
+from hil.cli.output import print_records
 from hil.errors import DeviceFault, HilError
 from hil.lab.connect import connect
 from hil.target.lookup import find_target
@@ -30,6 +30,14 @@ def run_doctor(args: Namespace) -> int:
     return int(not all(row[2] for row in rows))
 
 
+def _find_cache() -> str:
+    root = cache_dir("build").parent
+    with contextlib.suppress(RuntimeError):
+        if root == lasting_root():
+            return str(root)
+    return "not writable, so each run builds afresh; set HIL_CACHE_DIR to a folder that is"
+
+
 class _Examination:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -39,8 +47,8 @@ class _Examination:
     def run(self) -> list[tuple[str, bool, str]]:
         with self._stack:
             if self._check("target file", self._read_target):
-                ready = [self._check("cache", lambda: str(cache_dir("doctor").parent))]
-                ready += [
+                ready = [
+                    self._check("cache", _find_cache),
                     self._check("compiler", self._find_compiler),
                     self._check("connection", self._connect),
                 ]

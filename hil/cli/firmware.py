@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import queue
 import shlex
@@ -13,10 +14,16 @@ import sys
 import threading
 import time
 from argparse import Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from hil.cli.common import connect, print_json, print_table, target_of
-from hil.errors import DeviceTimeout, Unsupported
+from hil.cli.common import connect, target_of
+from hil.cli.output import discard_output, print_json, print_table
+from hil.errors import ArgumentError, DeviceTimeout, HilError, Unsupported
 from hil.symbols.elf import ElfFile
+
+if TYPE_CHECKING:
+    from hil.device.console import Console
 
 _GDBS = ("gdb-multiarch", "arm-none-eabi-gdb", "gdb")
 _CONSOLE_STEP_S = 0.05
@@ -25,6 +32,9 @@ _CONSOLE_STEP_S = 0.05
 def run_flash(args: Namespace) -> None:
     with connect(args) as device:
         size = device._flash(args.files)
+    if not size:
+        names = ", ".join(file.name for file in args.files)
+        raise ArgumentError(f"there is nothing to flash in {names}; check the build that made it")
     print(f"flashed and verified {size} bytes")
 
 
@@ -62,27 +72,39 @@ def run_call(args: Namespace) -> None:
 
 
 def run_console(args: Namespace) -> None:
-    typed: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_read_input, args=[typed], daemon=True).start()
-    wanted, recent = (args.until or "").encode(), b""
+    wanted, recent = os.fsencode(args.until or ""), b""
     with connect(args) as device:
         if args.files:
             device.load(*args.files)
-        end = None if args.timeout is None else time.monotonic() + args.timeout
-        while end is None or time.monotonic() < end:
+        for data in _converse(device.console, math.inf if args.timeout is None else args.timeout):
             try:
-                if typed.empty():
-                    device.console._listen(_CONSOLE_STEP_S)
-                else:
-                    device.console.write(typed.get())
-            finally:
-                sys.stdout.buffer.write(data := device.console.read())
+                sys.stdout.buffer.write(data)
                 sys.stdout.flush()
-            recent = recent[-len(wanted) :] + data if wanted else b""
-            if wanted and wanted in recent:
+            except BrokenPipeError:
+                if not wanted:
+                    raise
+                discard_output()  # the check goes on
+            if wanted and wanted in (recent := recent[-len(wanted) :] + data):
                 return
     if wanted:
         raise DeviceTimeout(f"the console did not show {args.until!r} within {args.timeout:g} s")
+
+
+def _converse(console: Console, duration_s: float) -> Iterator[bytes]:
+    """Send what is typed, and yield what the firmware prints; before a failure, its last words."""
+    typed: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_read_input, args=[typed], daemon=True).start()
+    end = time.monotonic() + duration_s
+    while time.monotonic() < end:
+        try:
+            if typed.empty():
+                console._listen(_CONSOLE_STEP_S)
+            else:
+                console.write(typed.get())
+        except HilError:
+            yield console.read()
+            raise
+        yield console.read()
 
 
 def _read_input(typed: queue.SimpleQueue[bytes]) -> None:
@@ -102,9 +124,9 @@ def run_gdb(args: Namespace) -> int:
             device.load(*args.files)
         with device._hold_for_debugger() as command:
             script = [word for line in args.ex for word in ("-ex", line)]
-            with subprocess.Popen(
-                [gdb, "-q", *shlex.split(command)[1:], *script, *["-batch"] * bool(script)]
-            ) as child:
+            if script:
+                script.append("-batch")
+            with subprocess.Popen([gdb, "-q", *shlex.split(command)[1:], *script]) as child:
                 before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is gdb's now
                 try:
                     return int(child.wait() != 0)

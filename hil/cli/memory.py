@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from argparse import ArgumentTypeError, Namespace
 
-from hil.cli.common import connect, print_json, print_table
-from hil.cli.parser import number
+from hil.cli.common import connect
+from hil.cli.output import print_json, print_table
+from hil.cli.parser import address as parse_address
 from hil.errors import ArgumentError, MemoryCorruption, SymbolError
 
 _LINE = 16
@@ -94,6 +95,6 @@ def run_memtest(args: Namespace) -> int:
 
 def _address(text: str) -> int:
     try:
-        return number(text)
+        return parse_address(text)
     except ArgumentTypeError as error:
         raise ArgumentError(str(error)) from None

@@ -8,8 +8,10 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from hil.cli.common import print_json, print_records, print_table, target_of
+from hil.cli.common import target_of
+from hil.cli.output import print_json, print_records, print_table
 from hil.errors import ArgumentError, TargetError
+from hil.target.cpus import find_cpu
 from hil.target.lookup import find_target, is_path, list_targets
 
 _SOURCE = """\
@@ -28,10 +30,12 @@ import numpy as np
 
 
 def test_sum(device):
-    fw = device.load("first.c"{options})
+    fw = {load}
     x = np.arange(100, dtype=np.int16)
     assert fw.sum(x, len(x)) == x.sum()
 """
+_LOAD = 'device.load("first.c")'
+_LOAD_IN_RAM = 'device.load("first.c", ram=True)  # ram=True spares the firmware in flash'
 
 
 def run_targets(args: Namespace) -> int:
@@ -76,41 +80,47 @@ def run_probes(args: Namespace) -> None:
 def run_init(args: Namespace) -> None:
     if not re.fullmatch(r"[\w-]+", args.name):
         raise ArgumentError(f"--name {args.name!r} must be letters, digits, _ and -")
-    files = {
-        Path("targets", f"{args.name}.yaml"): "",
-        Path("tests/first.c"): _SOURCE,
-        Path("tests/test_first.py"): "",
-    }
+    files = [Path("targets", f"{args.name}.yaml"), Path("tests/first.c"), Path("tests/test_first.py")]
     if existing := [path for path in files if path.exists()]:
         raise ArgumentError(
             f"{existing[0]} exists already, and nothing was written; move it, or run elsewhere"
         )
     description, is_board = _extend(args) if args.target and not args.chip else (_describe_board(args), True)
-    options = ", ram=True)  # ram=True spares the firmware in flash" if is_board else ")"
-    texts = ["version: 1\n" + description, _SOURCE, _TEST.replace("{options})", options)]
-    for path, text in zip(files, texts, strict=True):
+    load = _LOAD_IN_RAM if is_board else _LOAD
+    texts = ["version: 1\n" + description, _SOURCE, _TEST.format(load=load)]
+    for path in files:  # first, so that a failure leaves no file to be in the way of the next try
         path.parent.mkdir(exist_ok=True)
+    for path, text in zip(files, texts, strict=True):
         path.write_text(text, encoding="utf-8")
-        print(f"wrote {path}")
+    print(*(f"wrote {path}" for path in files), sep="\n")
     print(f"now run: pytest --target={args.name}")
 
 
 def _extend(args: Namespace) -> tuple[str, bool]:
     target = target_of(args)
-    text = f"extends: {json.dumps(str(target.path) if is_path(args.target) else target.name)}\n"
+    text = f"extends: {_quoted(str(target.path) if is_path(args.target) else target.name)}\n"
     if args.probe:
-        text += f"pyocd: {{probe: {json.dumps(args.probe)}}}\n"
+        text += f"pyocd: {{probe: {_quoted(args.probe)}}}\n"
     return text, target.is_cortex_m and target.backend != "qemu"
 
 
 def _describe_board(args: Namespace) -> str:
     from hil.backends.pyocd.survey import survey
 
-    found = survey(args.chip, args.probe, args.cpu)
+    try:
+        cpu = args.cpu and find_cpu(args.cpu).name
+    except ValueError as error:
+        raise ArgumentError(f"--cpu {args.cpu!r} {error}") from None
+    found = survey(args.chip, args.probe, cpu)
     lines = ["backend: pyocd", f"cpu: {found.cpu}"]
     if found.fpu:
         lines.append(f"fpu: {found.fpu}")
-    lines += ["pyocd:", f"  chip: {json.dumps(found.chip)}"]
+    lines += ["pyocd:", f"  chip: {_quoted(found.chip)}"]
     if found.probe:
-        lines.append(f"  probe: {json.dumps(found.probe)}")
+        lines.append(f"  probe: {_quoted(found.probe)}")
     return "\n".join([*lines, "# The memory map is pyOCD's, unless you state one under `memory`.", ""])
+
+
+def _quoted(text: str) -> str:
+    """A JSON string is a YAML string, unless it has the surrogate pairs that ASCII would take."""
+    return json.dumps(text, ensure_ascii=False)

@@ -55,12 +55,17 @@ def word(text: str) -> int:
     return value
 
 
-def address(text: str) -> int:
+def byte_address(text: str) -> int:
     value = _whole(_quantity(text, _BYTES, "0x20000000"))
     digits = text.replace("_", "")
     # Eight digits are how a datasheet prints an address; a real decimal one is a round binary number.
     if len(digits) == 8 and digits.isdigit() and value % 0x10000:
         raise ValueError(f"is ambiguous; write 0x{digits} if it is hexadecimal, or {value:#x} if not")
+    return value
+
+
+def address(text: str) -> int:
+    value = byte_address(text)
     if value % 4:
         raise ValueError("is not a multiple of 4")
     return value

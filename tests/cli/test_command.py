@@ -1,10 +1,12 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from hil.cli import main
 from tests.firmware.helpers import Variant
 
 SOURCE = """
@@ -46,6 +48,7 @@ def test_call(hil_command, tmp_path, target):
         return hil_command("call", "--target", target, source, *words)
 
     assert call("add", "-2", "0x10") == (0, "14\n", "")
+    assert call("add", "-0x10", "1") == (0, "-15\n", "")
     assert call("length", "12345") == (0, "5\n", "seen")
     assert json.loads(call("scale", "[2, 4]", "2", "1.5", "--json")[1]) == {
         "result": {"a": 3, "b": 1.5},
@@ -65,10 +68,17 @@ def test_call(hil_command, tmp_path, target):
 def test_mistakes_are_one_line_with_a_code(hil_command, tmp_path, monkeypatch):
     monkeypatch.delenv("HIL_TARGET", raising=False)
     monkeypatch.setenv("HIL_VIRTUAL_DIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.hex").write_text(":00000001FF\n")
     (tmp_path / "gone.yaml").write_text("extends: virtual-nrf52840\npyocd: {probe: 'hilvirtual:gone'}\n")
     for words, code, text in [
         (["read", "0"], 2, "--target"),
         (["read", "08000000", "-t", "host"], 2, "ambiguous"),
+        (["read", "20000000", "-t", "host"], 2, "write 0x20000000"),
+        (["write", "20000000", "1", "-t", "host"], 2, "write 0x20000000"),
+        (["console", "--timeout", "nan", "-t", "host"], 2, "number of seconds"),
+        (["flash", tmp_path / "empty.hex", "-t", "qemu-cortex-m3"], 2, "empty.hex"),
+        (["init", "--chip", "nrf52840", "--cpu", "z80"], 2, "not a known CPU"),
         (["read", "0", "-t", "qemu-cortex-m5"], 2, "did you mean"),
         (["size", tmp_path / "none.elf"], 2, "none.elf"),
         (["memtest", "-t", "host"], 2, "region"),
@@ -77,6 +87,36 @@ def test_mistakes_are_one_line_with_a_code(hil_command, tmp_path, monkeypatch):
         status, out, error = hil_command(*words)
         assert (status, out, error.count("\n")) == (code, "", 1)
         assert text in error
+
+
+def test_the_console_sees_the_last_words_of_a_program(hil_command, tmp_path):
+    source = tmp_path / "main.c"
+    source.write_text('#include <stdio.h>\nint main(void) { return puts("all passed") < 0; }')
+    command = ["console", "-t", "qemu-cortex-m3", source, "--timeout", "60", "--until"]
+    assert hil_command(*command, "passed") == (0, "all passed\n", "")
+    assert hil_command(*command, "never")[:2] == (1, "all passed\n")
+
+
+def test_a_reader_that_goes_away_does_not_turn_a_failure_into_success(tmp_path, monkeypatch):
+    source = tmp_path / "main.c"
+    source.write_text('#include <stdio.h>\nint main(void) { return puts("failed"); }')
+    for words in [["doctor", "-t", "nowhere"], ["console", "-t", "host", str(source), "--until", "passed"]]:
+        reading, writing = os.pipe()
+        os.close(reading)
+        with open(writing, "w", buffering=1) as pipe, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", pipe)
+            assert main(words) == 1
+
+
+def test_text_that_the_locale_cannot_show(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HIL_TARGET", raising=False)
+    Path("🔬.yaml").write_text("extends: host", encoding="utf-8")
+    with open("out", "w", encoding="ascii") as out, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        assert main(["init", "-t", "🔬.yaml", "--name", "prüf"]) == 0
+        assert main(["targets"]) == 0
+    assert "pr\\xfcf\thost" in Path("out").read_text()
 
 
 def test_bring_up_from_a_blank_board(hil_command, board, app):
@@ -134,8 +174,10 @@ def test_init_doctor_and_the_first_test(hil_command, board, tmp_path, monkeypatc
 
 def test_doctor_names_each_problem_with_its_fix(hil_command, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("HIL_CACHE_DIR", os.devnull)
     status, out, _ = hil_command("doctor", "--target", "qemu-cortex-m3", "--json")
     problems = {row["check"]: row["detail"] for row in json.loads(out) if not row["passed"]}
     assert status == 1
+    assert "set HIL_CACHE_DIR" in out
     assert "gcc-arm-none-eabi" in problems["compiler"]
     assert "qemu-system-arm" in problems["connection"]
