@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,8 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
+_MOST_EXPRESSES = 64
+
 
 class Kernel(Reference, KernelBase):
     """A function of an Image. Call it with Python values: `fw.dot(a, b, len(a))`.
@@ -35,6 +36,8 @@ class Kernel(Reference, KernelBase):
         self._session = scope.session
         self._callee = Callee(scope, function)
         self._address = function.address
+        #: By the Python types of the arguments.
+        self._expresses: dict[tuple[type, ...], Express | None] = {}
 
     @property
     def name(self) -> str:
@@ -54,11 +57,14 @@ class Kernel(Reference, KernelBase):
         if session.live is not self._lifetime:
             self._lifetime.check()
         try:
-            if session.core.resident and not kwargs and not session.timing.active and (fast := self._express):
-                result = fast.call(session, args)
-                if result is not DECLINED:
+            if kwargs:
+                args = tuple(self._callee.bind(args, kwargs))
+            if session.core.resident and not session.timing.active:
+                types = tuple(map(type, args))
+                express = self._expresses.get(types) or self._express(types)
+                if express and (result := express.call(args)) is not DECLINED:
                     return result
-            return self._call(args, kwargs).run()
+            return self._call(args, {}).run()
         except (DeviceFault, MemoryCorruption, DeviceTimeout) as error:
             # Hypothesis tells bugs apart by where they were raised, which must not depend on the path taken.
             error.__context__ = error.__cause__
@@ -114,9 +120,10 @@ class Kernel(Reference, KernelBase):
     def _type(self) -> FunctionType:
         return self._callee.type
 
-    @functools.cached_property
-    def _express(self) -> Express | None:
-        return Express.of(self._callee)
+    def _express(self, types: tuple[type, ...]) -> Express | None:
+        if types not in self._expresses and len(self._expresses) < _MOST_EXPRESSES:
+            self._expresses[types] = Express.of(self._callee, types)
+        return self._expresses.get(types)
 
     def _call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
         self._lifetime.check()

@@ -1,4 +1,6 @@
-"""The express way and the general way must be the same to a user. Arguments by name take the general way."""
+"""The express way and the general way must be the same to a user."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hil
+from hil.device.calls.express import DECLINED, Express
 
 SOURCE = """
 #include <stdint.h>
@@ -16,6 +19,18 @@ void poke(int16_t *out, const int16_t *in, void *extra, int which, int offset)
 }
 
 void clear(int *out, const int *in, int n) { while (n--) out[n] = 0; (void)in; }
+
+#include <stdbool.h>
+int64_t narrow(int8_t a, uint8_t b, bool c, int16_t d, float e, int16_t f,
+               uint16_t g, char h, int8_t i, bool j)
+{
+    return a + 3 * b + 5 * c + 7 * d + (int)e + 11 * f + 13 * g + 17 * h + 19 * i + 23 * j;
+}
+
+void mark(int *values, int at) { values[at] = 0; }
+struct counter { int total; };
+struct counter shared;
+int count(struct counter *counter, int by) { return counter ? counter->total += by : -1; }
 
 static const int16_t *kept;
 int peek_and_keep(const int16_t *next)
@@ -44,19 +59,30 @@ def loaded(request, tmp_path_factory):
         yield device, device.load(source)
 
 
-def outcome(call, arrays):
+def generally(kernel, *args):
+    with mock.patch.object(Express, "call", return_value=DECLINED):
+        return kernel(*args)
+
+
+def contents(arrays):
+    return [array.tobytes() if isinstance(array, np.ndarray) else bytes(array) for array in arrays]
+
+
+def outcome(call, arrays=()):
     try:
-        call()
+        result = call()
     except hil.HilError as error:
-        return type(error), str(error), [array.tobytes() for array in arrays]
-    return None, None, [array.tobytes() for array in arrays]
+        return type(error), str(error), contents(arrays)
+    return None, result, contents(arrays)
 
 
 @seeded
 @given(
     lengths=st.tuples(*[st.integers(0, 9)] * 3),
     dtype=st.sampled_from(["u1", "f2", "c8", "?", ">i4", "S3", "M8[s]"]),
-    form=st.sampled_from(["plain", "twice", "in place", "read-only", "strided", "no dimension"]),
+    form=st.sampled_from(
+        ["plain", "twice", "in place", "read-only", "strided", "no dimension", "bytes", "bytearray"]
+    ),
     which=st.integers(0, 2),
     offset=st.integers(-20, 24),
 )
@@ -69,6 +95,8 @@ def test_both_ways_agree(loaded, lengths, dtype, form, which, offset):
         extra.flags.writeable = form != "read-only"
         return {
             "twice": [out, source, out],
+            "bytes": [out, source, extra.tobytes()],
+            "bytearray": [out, source, bytearray(extra.tobytes())],
             "in place": [out, out, extra],
             "strided": [out, source[::-2], extra],
         }.get(form, [out, source, extra])
@@ -76,11 +104,60 @@ def test_both_ways_agree(loaded, lengths, dtype, form, which, offset):
     first, second = make(), make()
     fw.hook(0)  # the runtime is resident from the second call of a boot
     express = outcome(lambda: fw.poke(*first, which, offset), first)
-    general = outcome(lambda: fw.poke(*second, which, offset=offset), second)
+    general = outcome(lambda: generally(fw.poke, *second, which, offset), second)
     assert express == general
-    is_inside = 0 <= offset < first[which].nbytes
-    may_write = first[which].flags.writeable and (which != 1 or form == "in place")
+    is_inside = 0 <= offset < len(contents(first)[which])
+    may_write = [True, form == "in place", form not in ("read-only", "bytes")][which]
     assert (express[0] is None) == (is_inside and may_write)
+
+
+edges = st.sampled_from(
+    [0, 1, True, np.int8(-1), -128, 127, np.uint8(255), -129, 256, -32768, np.uint64(32768), 1.0]
+)
+
+
+@seeded
+@given(
+    st.lists(st.integers(0, 1), min_size=10, max_size=10),
+    st.dictionaries(st.integers(0, 9), edges, max_size=2),
+)
+def test_narrow_integers_are_widened_or_refused(loaded, plain, changes):
+    _, fw = loaded
+    args = [changes.get(index, value) for index, value in enumerate(plain)]
+    fw.hook(0)
+    error, result, _ = express = outcome(lambda: fw.narrow(*args))
+    assert express == outcome(lambda: generally(fw.narrow, *args))
+    if error is None:
+        assert result == sum(
+            w * int(x) for w, x in zip((1, 3, 5, 7, 1, 11, 13, 17, 19, 23), args, strict=True)
+        )
+
+
+def test_references_are_checked(loaded):
+    device, fw = loaded
+    device.reset()
+    counter, other = device.new("struct counter"), device.new("int16_t")
+    assert [fw.count(counter, 2) for _ in range(3)] == [2, 4, 6]
+    assert [fw.count(fw.shared, by=1), fw.count(None, 1)] == [1, -1]
+    with pytest.raises(hil.ArgumentError, match="is no struct counter"):
+        fw.count(other, 1)
+    with pytest.raises(hil.MemoryCorruption, match="past the end of argument values, the buffer"):
+        fw.mark(device.alloc(2, np.int32), 2)
+    counter.free()
+    with pytest.raises(hil.StaleHandle, match="freed"):
+        fw.count(counter, 1)
+
+
+def test_common_calls_take_the_express_way(loaded):
+    device, fw = loaded
+    shorts, counter = np.zeros(2, np.int16), device.new("struct counter")
+    fw.hook(0)
+    with mock.patch("hil.device.kernel.Call", side_effect=AssertionError):
+        assert fw.narrow(-1, 0, True, -1, 0.5, 0, 0, 0, 0, j=False) == -3
+        assert fw.count(counter, 1) == 1
+        for extra in (None, bytearray(1), shorts):
+            fw.poke(shorts, shorts, extra, 0, 0)
+    assert shorts.tolist() == [0x55, 0]
 
 
 def test_a_write_into_the_padding_behind_a_guard_is_named(loaded):
@@ -95,9 +172,15 @@ def test_the_previous_call_s_array_is_poison_whatever_comes_next(loaded):
     device, fw = loaded
     device.reset()
     fw.peek_and_keep(np.ones(1, np.int16))
-    for length, by_name in [(4, False)] * 3 + [(900, False), (2, False), (2, True), (2, False), (2, False)]:
+    for length, is_general in [(4, False)] * 3 + [
+        (900, False),
+        (2, False),
+        (2, True),
+        (2, False),
+        (2, False),
+    ]:
         ones = np.ones(length, np.int16)
-        assert (fw.peek_and_keep(next=ones) if by_name else fw.peek_and_keep(ones)) == 0x7F7F
+        assert (generally(fw.peek_and_keep, ones) if is_general else fw.peek_and_keep(ones)) == 0x7F7F
 
 
 def test_a_series_of_calls_holds_no_memory_back(loaded):

@@ -69,10 +69,8 @@ class Walk:
         out = self.array()
         source = out if self.rng.random() < 0.3 else self.array(len(out))
         expected = out + source + self.total
-        if self.rng.random() < 0.7:
-            self.fw.mix(out, source, len(out))
-        else:
-            self.fw.mix(out, source, n=len(out))
+        length = len(out) if self.rng.random() < 0.7 else np.array(len(out))  # which is no express call
+        self.fw.mix(out, source, length)
         assert out.tolist() == expected.tolist()
 
     def step_put(self):

@@ -1,4 +1,4 @@
-"""The shortest way for a call of plain numbers and arrays to a resident runtime.
+"""The shortest way for a common call to a resident runtime.
 
 Numbers take one `pack_into` and one `unpack_from`, and arrays follow them as a `Parcel`. Only what can be
 checked here exactly as `Call` checks it is taken. The rest is declined, so refusals are worded in one place.
@@ -6,34 +6,35 @@ checked here exactly as `Call` checks it is taken. The rest is declined, so refu
 
 from __future__ import annotations
 
+import enum
 import itertools
-import operator
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hil.abi.conventions import Slot
-from hil.abi.scalars import PromotedFloat, PromotedInt
+from hil.abi.layout import is_byte
 from hil.device.calls import guards
 from hil.device.calls.callee import Callee
+from hil.device.calls.formats import Formats, formats_of
 from hil.device.calls.parcel import Parcel
 from hil.device.calls.request import Request
 from hil.device.control import wire
 from hil.device.control.workspace import BOUNCE_OFFSET, SCALAR_OFFSET
 from hil.device.session import recovery
-from hil.device.session.session import Session
+from hil.device.values.arguments import lasting_address
+from hil.device.values.reference import Reference
 from hil.device.values.staging import Array
 from hil.errors import HilError
-from hil.symbols.types import FloatType, IntType, PointerType, StructType, VoidType
+from hil.symbols.types import CType, FloatType, PointerType, VoidType
 
 __tracebackhide__ = True
 
 #: What `call` returns when the general way must be taken.
 DECLINED = object()
 
-_INTEGERS = {int, *(np.dtype(code).type for code in "bBhHiIlLqQ")}
+_INTEGERS = {int, bool, *(np.dtype(code).type for code in "bBhHiIlLqQ")}
 _REALS = {int, float, np.float32, np.float64}
 _CALL = int(wire.Op.CALL)
 _FLAGS = (wire.STAY, wire.STAY | wire.GUARDED)
@@ -41,87 +42,89 @@ _POISON = bytes([wire.POISON])
 _MOST_PARCELS = 256
 
 
-def _code(slot: Slot, *, is_result: bool = False) -> str | None:
-    """The `struct` format of a value."""
-    ctype = slot.type
-    if slot.indirect or len(slot.pieces) != 1 or isinstance(ctype, PromotedInt | PromotedFloat):
-        return None
-    if isinstance(ctype, PointerType):
-        return None if is_result or isinstance(ctype.target, StructType) else {4: "I", 8: "Q"}[ctype.size]
-    if isinstance(ctype, FloatType):
-        return {4: "f", 8: "d"}.get(ctype.size)
-    if not isinstance(ctype, IntType) or ctype.size > 8:
-        return None
-    if ctype.is_bool:
-        return "?" if is_result else None
-    if ctype.signed and slot.widen_to > ctype.size and not is_result:
-        return None  # padding cannot extend a sign
-    code = {1: "b", 2: "h", 4: "i", 8: "q"}[ctype.size]
-    return code if ctype.signed else code.upper()
+class _Kind(enum.Enum):
+    NUMBER = enum.auto()
+    ARRAY = enum.auto()
+    BYTES = enum.auto()
+    NULL = enum.auto()
+    REFERENCE = enum.auto()
+
+
+def _kind(ctype: CType, given: type) -> _Kind | None:
+    if not isinstance(ctype, PointerType):
+        return _Kind.NUMBER if given in (_REALS if isinstance(ctype, FloatType) else _INTEGERS) else None
+    if given is np.ndarray:
+        return _Kind.ARRAY
+    if given in (bytes, bytearray) and (isinstance(ctype.target, VoidType) or is_byte(ctype.target)):
+        return _Kind.BYTES
+    if given is type(None):
+        return _Kind.NULL
+    # A const one would need its checksum taken.
+    return _Kind.REFERENCE if issubclass(given, Reference) and not ctype.target.const else None
 
 
 class Express:
-    """`request` and `reply` are `struct` formats; `order` is the arguments' in `request`."""
+    """Calls one function, with arguments of one sequence of Python types."""
 
-    def __init__(self, callee: Callee, request: str, order: Sequence[int], reply: str) -> None:
-        self._callee = callee
-        self._request = struct.Struct(request)
-        self._reorder = operator.itemgetter(*order) if list(order) != sorted(order) else None
-        self._reply = struct.Struct(reply)
-        self._accepted: set[tuple[type, ...]] = set()
-        types = [slot.type for slot in callee.plan.slots]
-        self._pointers = [index for index, ctype in enumerate(types) if isinstance(ctype, PointerType)]
-        self._targets = [ctype.target for ctype in types if isinstance(ctype, PointerType)]
-        self._pairs = list(itertools.combinations(self._pointers, 2))
+    def __init__(self, callee: Callee, formats: Formats, kinds: Sequence[_Kind | None]) -> None:
+        self._callee, self._session, self._formats = callee, callee.session, formats
+        pointers = [
+            (index, slot.type, kind)
+            for index, (slot, kind) in enumerate(zip(callee.plan.slots, kinds, strict=True))
+            if isinstance(slot.type, PointerType)
+        ]
+        staged = (_Kind.ARRAY, _Kind.BYTES)
+        # By their indices among the arguments:
+        self._lasting = [(index, ctype) for index, ctype, kind in pointers if kind not in staged]
+        self._bytes = [index for index, _, kind in pointers if kind is _Kind.BYTES]
+        self._arrays = [index for index, _, kind in pointers if kind in staged]
+        self._pairs = list(itertools.combinations(self._arrays, 2))
+        self._targets = [ctype.target for _, ctype, kind in pointers if kind in staged]
         self._parcel_offset = wire.aligned(wire.HEADER.size + callee.body_size)
         self._parcels: dict[object, Parcel | None] = {}
 
     @classmethod
-    def of(cls, callee: Callee) -> Express | None:
-        plan = callee.plan
-        codes = [_code(slot) for slot in plan.slots]
-        size = wire.HEADER.size + len(callee.encoded) + len(plan.template)
-        if None in codes or any(plan.template) or size > BOUNCE_OFFSET - SCALAR_OFFSET:
+    def of(cls, callee: Callee, types: Sequence[type]) -> Express | None:
+        formats = formats_of(callee)
+        if formats is None or len(types) != len(callee.plan.slots):
             return None
-        order = sorted(range(len(codes)), key=lambda index: plan.slots[index].pieces[0].frame_offset)
-        request, end = f"{wire.HEADER.format}{len(callee.encoded)}s", 0
-        for index in order:
-            offset, code = plan.slots[index].pieces[0].frame_offset, codes[index]
-            request += f"{offset - end}x{code}"
-            end = offset + struct.calcsize(f"<{code}")
-        request += f"{len(plan.template) - end}x"
-        reply = wire.STATUS.format
-        if not isinstance(plan.type.result, VoidType):
-            if plan.result is None or not (code := _code(plan.result, is_result=True)):
-                return None
-            reply += f"{wire.HEADER.size - wire.STATUS.size + plan.result.pieces[0].frame_offset}x{code}"
-        return cls(callee, request, order, reply)
+        kinds = [_kind(slot.type, given) for slot, given in zip(callee.plan.slots, types, strict=True)]
+        # An object beside an array would have to be searched for a pointer into that.
+        may_dangle = _Kind.REFERENCE in kinds and (_Kind.ARRAY in kinds or _Kind.BYTES in kinds)
+        if None in kinds or may_dangle or formats.request.size > BOUNCE_OFFSET - SCALAR_OFFSET:
+            return None
+        return cls(callee, formats, kinds)
 
-    def call(self, session: Session, args: tuple[Any, ...]) -> object:
+    def call(self, args: Sequence[Any]) -> object:
         """The result, or `DECLINED` with nothing run."""
-        types = tuple(map(type, args))
-        if types not in self._accepted and not self._accept(types):
+        values: Sequence[Any] | None = self._with_addresses(args) if self._lasting else args
+        if values is None:
             return DECLINED
-        if self._pointers:
-            return self._call_with_arrays(session, args)
-        reply = self._exchange(session, session.core.workspace.control + SCALAR_OFFSET, args, args)
+        if self._arrays:
+            return self._call_with_arrays(args, list(values))
+        reply = self._exchange(self._session.core.workspace.control + SCALAR_OFFSET, values, args)
         if reply is None:
             return DECLINED
         if reply[0] != wire.DONE:
-            raise self._failure(session, reply, args, None)
+            raise self._failure(reply, self._stage(args))
         return reply[2] if len(reply) > 2 else None
 
-    def _call_with_arrays(self, session: Session, args: tuple[Any, ...]) -> object:
-        arrays, facts = [], [session.guard_bytes]
-        for index in self._pointers:
-            array = args[index]
-            arrays.append(array)
-            facts += array.dtype, array.nbytes, array.flags.num
-        for first, second in self._pairs:
-            if args[first] is args[second]:
-                facts += first, second
-        key = tuple(facts)
-        parcel = self._parcels[key] if key in self._parcels else self._lay_out(key, arrays, session)
+    def _with_addresses(self, args: Sequence[Any]) -> list[Any] | None:
+        session, values, boot = self._session, list(args), self._session.boot
+        for index, ctype in self._lasting:
+            try:
+                values[index] = lasting_address(session, ctype, args[index], self._callee.labels[index])
+            except HilError:
+                return None
+        # Checking a reference may have loaded its module, or another image.
+        return values if boot.alive and session.core.resident else None
+
+    def _call_with_arrays(self, args: Sequence[Any], values: list[Any]) -> object:
+        session = self._session
+        for index in self._bytes:
+            values[index] = np.frombuffer(args[index], np.uint8)
+        arrays = [values[index] for index in self._arrays]
+        parcel = self._parcel_for(arrays, values)
         if parcel is None or (parts := parcel.wrap(arrays)) is None:
             return DECLINED
         arena, bell, boot = session.arena, session.core.bell, session.boot
@@ -134,34 +137,54 @@ class Express:
         high = low + parcel.size
         try:
             memory[low:high] = b"".join(parts)
-            values = list(args)
-            for position, index in enumerate(self._pointers):
+            for position, index in enumerate(self._arrays):
                 values[index] = start + parcel.offsets[position]
-            reply = self._exchange(session, address, values, args)
+            reply = self._exchange(address, values, args)
             if reply is None:
                 return DECLINED
             if reply[0] == wire.DONE and parcel.unwrap(parts, memory[low:high], arrays):
                 return reply[2] if len(reply) > 2 else None
-            request = Request(session, lambda: self._callee.describe(args))
-            request.arguments.for_call(self._callee.plan, self._callee.labels, args)
-            parcel.locate(request.arguments.pieces, arrays, start)
-            raise self._failure(session, reply, args, request)
+            request = self._stage(args)
+            parcel.locate([request.arguments.by_label[self._callee.labels[i]] for i in self._arrays], start)
+            raise self._failure(reply, request)
         finally:
             if boot.alive:
                 memory[low:high] = _POISON * parcel.size
                 arena.end_turn()
 
+    def _parcel_for(self, arrays: Sequence[Array], values: Sequence[object]) -> Parcel | None:
+        facts: list[object] = [self._session.guard_bytes]
+        for array in arrays:
+            facts += array.dtype, array.nbytes, array.flags.num
+        for first, second in self._pairs:
+            if values[first] is values[second]:
+                facts += first, second
+        key = tuple(facts)
+        try:
+            return self._parcels[key]
+        except KeyError:
+            if len(self._parcels) == _MOST_PARCELS:
+                self._parcels.clear()
+        parcel = self._parcels[key] = Parcel.of(self._targets, arrays, self._session.guard_bytes)
+        return parcel
+
     def _exchange(
-        self, session: Session, address: int, values: Sequence[object], args: Sequence[object]
+        self, address: int, values: Sequence[Any], args: Sequence[object]
     ) -> tuple[Any, ...] | None:
         """Run the call. Gives its status, detail and any result; None if a value does not fit."""
+        session, formats = self._session, self._formats
         core, arena = session.core, session.arena
         bell = core.bell
         assert bell is not None
+        for index, least, most in formats.limits:
+            if not least <= values[index] <= most:
+                return None
         memory, offset, flags = bell.memory, address - bell.origin, _FLAGS[session.guard_bytes > 0]
-        ordered = values if self._reorder is None else self._reorder(values)
+        if formats.constants:
+            values = (*values, *formats.constants)
+        ordered = values if formats.reorder is None else formats.reorder(values)
         try:
-            self._request.pack_into(
+            formats.request.pack_into(
                 memory, offset, _CALL, flags, 0, 0, arena.table, 0, 0, 0, self._callee.encoded, *ordered
             )
         except (struct.error, OverflowError):
@@ -175,32 +198,23 @@ class Express:
                 core.await_answer(core.timeout_s)
         except BaseException as error:
             raise recovery.recover(session, error, self._callee.describe(args), depth=0) from error.__cause__
-        return self._reply.unpack_from(memory, offset)
+        return formats.reply.unpack_from(memory, offset)
 
-    def _failure(
-        self, session: Session, reply: Sequence[int], args: Sequence[object], request: Request | None
-    ) -> HilError:
+    def _stage(self, args: Sequence[object]) -> Request:
+        """The request as `Call` would have begun it, which is what a verdict takes its names from."""
+        request = Request(self._session, lambda: self._callee.describe(args))
+        slots, labels = self._callee.plan.slots, self._callee.labels
+        for index in self._arrays:
+            request.arguments.pack(slots[index].type, args[index], labels[index])
+        request.arguments.references += [
+            (value, labels[index], False)
+            for index, _ in self._lasting
+            if isinstance(value := args[index], Reference)
+        ]
+        return request
+
+    def _failure(self, reply: Sequence[int], request: Request) -> HilError:
         """If the runtime found nothing wrong, it is the parcel that is damaged."""
         status = wire.BAD_MEMORY if reply[0] == wire.DONE else reply[0]
-        what = self._callee.describe(args)
-        with session.doing(what):
-            return guards.verdict(session, status, reply[1], what, request)
-
-    def _lay_out(self, key: object, arrays: Sequence[Array], session: Session) -> Parcel | None:
-        if len(self._parcels) == _MOST_PARCELS:
-            self._parcels.clear()
-        parcel = self._parcels[key] = Parcel.of(self._targets, arrays, session.guard_bytes)
-        return parcel
-
-    def _accept(self, types: tuple[type, ...]) -> bool:
-        allowed = [_python_types(slot) for slot in self._callee.plan.slots]
-        if len(types) != len(allowed) or not all(map(operator.contains, allowed, types)):
-            return False
-        self._accepted.add(types)
-        return True
-
-
-def _python_types(slot: Slot) -> Collection[type]:
-    if isinstance(slot.type, PointerType):
-        return {np.ndarray}
-    return _REALS if isinstance(slot.type, FloatType) else _INTEGERS
+        with self._session.doing(request.what()):
+            return guards.verdict(self._session, status, reply[1], request.what(), request)

@@ -29,7 +29,7 @@ class Parcel:
 
     def __init__(self, targets: Sequence[CType], arrays: Sequence[Array], guard_bytes: int) -> None:
         identities = [id(array) for array in arrays]
-        firsts = [identities.index(identity) for identity in identities]
+        firsts = self._firsts = [identities.index(identity) for identity in identities]
         written = {first for first, target in zip(firsts, targets, strict=True) if not target.const}
         self.size = 0
         self._checks = guard_bytes > 0
@@ -84,11 +84,12 @@ class Parcel:
             arrays[position].data.cast("B")[:] = parts[index]
         return True
 
-    def locate(self, pieces: Sequence[Staged], arrays: Sequence[Array], address: int) -> None:
-        """Tell the pieces that stand for `arrays` where they lay, so that damage can be named."""
-        for piece in pieces:
-            position = next(at for at, array in enumerate(arrays) if array is piece.views[0][0])
-            piece.address, piece.pattern = address + self.offsets[position], guard_pattern(position)
+    def locate(self, pieces: Sequence[Staged], address: int) -> None:
+        """Tell the piece that stands for each array where it lay, so that damage can be named."""
+        for piece, offset, first in zip(pieces, self.offsets, self._firsts, strict=True):
+            while piece.merged_into is not None:
+                piece = piece.merged_into[0]
+            piece.address, piece.pattern = address + offset, guard_pattern(first)
 
 
 def _is_bytes(dtype: np.dtype[np.generic]) -> bool:
