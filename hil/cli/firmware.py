@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from hil.cli.common import connect, target_of
 from hil.cli.output import discard_output, print_json, print_table
-from hil.errors import ArgumentError, DeviceTimeout, HilError, Unsupported
+from hil.errors import DeviceTimeout, HilError, Unsupported
 from hil.symbols.elf import ElfFile
 
 if TYPE_CHECKING:
@@ -32,9 +32,6 @@ _CONSOLE_STEP_S = 0.05
 def run_flash(args: Namespace) -> None:
     with connect(args) as device:
         size = device._flash(args.files)
-    if not size:
-        names = ", ".join(file.name for file in args.files)
-        raise ArgumentError(f"there is nothing to flash in {names}; check the build that made it")
     print(f"flashed and verified {size} bytes")
 
 

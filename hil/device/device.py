@@ -294,6 +294,9 @@ class Device:
 
     def _flash(self, files: Sequence[PathLike]) -> int:
         _, chunks = read_files(self.target, self._loader.files(files))
+        if not chunks:
+            names = ", ".join(Path(file).name for file in files)
+            raise ArgumentError(f"there is nothing to flash in {names}; check the build that made it")
         self._session.flash(chunks)
         return sum(len(data) for _, data in chunks)
 

@@ -42,7 +42,7 @@ class Module:
         self._present = Lease(ended="not loaded yet")
         self._placement = self._find_room()
         self._path = self._build()
-        elf, target = ElfFile(self._path), self.session.core.backend.target
+        elf, target = ElfFile(self._path, self.name), self.session.core.backend.target
         self.table = SymbolTable(elf, functools.partial(build_probes, target, files, options, elf.float_abi))
         self._reserve()
 

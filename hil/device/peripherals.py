@@ -126,7 +126,9 @@ class Peripherals:
         return f"{self._path}.{key}".lstrip(".") if isinstance(key, str) else f"{self._path}[{key}]"
 
     def _unknown(self, key: str | int) -> SymbolError:
-        return SymbolError(f"there is no register {self._join(key)}; {_advice(str(key), dir(self))}")
+        start = len(self._path) + bool(self._path)
+        known = [name[start:] for name in self._registers] if "." in str(key) else dir(self)
+        return SymbolError(f"there is no register {self._join(key)}; {_advice(str(key), known)}")
 
 
 def _advice(name: str, known: list[str]) -> str:

@@ -111,8 +111,10 @@ def _read_regular_file(path: Path, size: int = -1) -> bytes:
 class ElfFile:
     """Raises `BuildError` if the file is missing, truncated, damaged or not a linked ELF file."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         self.path = Path(path)
+        #: For messages: a file in the cache goes by the names of its sources.
+        self.name = name or self.path.name
         try:
             self._data = _read_regular_file(self.path)
         except (OSError, ValueError) as error:

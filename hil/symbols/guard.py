@@ -16,6 +16,6 @@ def reading(elf: ElfFile, subject: str) -> Iterator[None]:
         yield
     except DAMAGE as error:
         raise SymbolError(
-            f"the debug information for {subject} in {elf.path.name} is damaged or in a form that hil cannot "
+            f"the debug information for {subject} in {elf.name} is damaged or in a form that hil cannot "
             f"read ({type(error).__name__}: {error}); build it again with -g"
         ) from error

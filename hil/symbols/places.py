@@ -197,7 +197,7 @@ class Places:
             wanted = file.rpartition("/")[2]
             hint = f'; try "{wanted}"' if wanted in names else suggestion(wanted, sorted(names))
             raise SymbolError(
-                f"{self._elf.path.name} has no line information for '{file}'{hint or '; build it with -g'}"
+                f"{self._elf.name} has no line information for '{file}'{hint or '; build it with -g'}"
             )
         return statements
 

@@ -84,7 +84,7 @@ class SymbolTable:
         return Constants(self.program, self.types).find(query.name, query.file)
 
     def _why_unknown(self, query: Query, others: list[Candidate]) -> str:
-        name, image = query.name, self.elf.path.name
+        name, image = query.name, self.elf.name
         if query.signature and (overloads := [f'"{name}{c.signatures[-1]}"' for c in others if c.signatures]):
             return f"{image} has no {name}{query.signature}; it has {listing(overloads)}"
         if query.signature and others:

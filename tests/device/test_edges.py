@@ -252,3 +252,10 @@ def test_source_text_is_no_file_name(board):
 def test_a_name_that_is_no_text(board, fw):
     with pytest.raises(hil.SymbolError, match="is a string"):
         board.kernel(None, "int(int)")
+
+
+def test_messages_name_the_sources_and_not_the_cache(board, fw):
+    with pytest.raises(hil.SymbolError, match="^edges.c has no"):
+        fw["no_such_name"]
+    with pytest.raises(hil.BuildError, match="edges.c is not linked"):
+        board.attach(SOURCE)

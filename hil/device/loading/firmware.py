@@ -186,7 +186,7 @@ class SourceBuilder:
         return Placement(code, data, top, vectors_at_origin=False, semihosting=talks), area, workspace
 
     def _describe_image(self, path: Path, name: str, ready: str | None, ram: bool) -> Firmware:
-        target, elf = self._target, ElfFile(path)
+        target, elf = self._target, ElfFile(path, name)
         placement, area, early = self._place(ram)
         code_end = end_within(placement.code, [elf])
         data = placement.data

@@ -83,6 +83,11 @@ class Loader:
 
     def describe_linked(self, files: Sequence[Path], ready: str | None) -> Firmware:
         _check_ready(ready)
+        source = next((file for file in files if file.suffix.lower() in _SOURCE_SUFFIXES), None)
+        if source is not None and not is_linked_elf(source):
+            raise BuildError(
+                f"{source.name} is not linked; attach to the ELF file that was flashed, or `load` it"
+            )
         stats = [file.stat() for file in files]
         key = (tuple(files), tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats), ready)
         if key in self._linked:

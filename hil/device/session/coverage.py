@@ -94,9 +94,7 @@ class Tracer:
         programs = [recording.program(table) for table in tables]
         core.debug.trace({address for program in programs for address in program.unseen})
         if not any(program.spans for program in programs):
-            recording.gaps.add(
-                f"{tables[0].elf.path.name}: it has no line table, or its sources are not here"
-            )
+            recording.gaps.add(f"{tables[0].elf.name}: it has no line table, or its sources are not here")
         self._traced = recording, core.debug, programs
         recording.tracers.add(self)
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hil.abi import values
+from hil.abi import scalars, values
 from hil.abi.conventions import CallPlan
 from hil.abi.dlpack import dltensor_members, is_dltensor
 from hil.abi.layout import is_byte
@@ -171,7 +170,7 @@ def show(value: object) -> str:
         return f"{value.dtype}[{', '.join(map(str, value.shape))}]"
     if isinstance(value, Reference):
         return repr(value)
-    return str(value) if isinstance(value, np.generic) else reprlib.repr(value)
+    return scalars.show(value)
 
 
 @functools.lru_cache(maxsize=1024)
