@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -35,7 +36,7 @@ def dtype_of(ctype: CType) -> np.dtype[Any]:
 
     NumPy has no bit-fields: each run of them is one field of bytes, with a name such as "mode:3,on:1".
     """
-    if isinstance(ctype, IntType) and ctype.size in (1, 2, 4, 8):
+    if isinstance(ctype, IntType) and ctype.size in (1, 2, 4, 8) and not ctype.bits:
         return np.dtype("?" if ctype.is_bool else f"<{'i' if ctype.signed else 'u'}{ctype.size}")
     if isinstance(ctype, FloatType) and is_ieee(ctype):
         return np.dtype(f"<f{ctype.size}")
@@ -45,10 +46,21 @@ def dtype_of(ctype: CType) -> np.dtype[Any]:
         return np.dtype(f"<u{ctype.size}")
     if isinstance(ctype, ArrayType):
         element, shape = innermost(ctype)
-        return np.dtype((dtype_of(element), shape))
+        with within_numpy(ctype):
+            return np.dtype((dtype_of(element), shape))
     if isinstance(ctype, StructType) and ctype.complete:
-        return _struct_dtype(ctype)
+        with within_numpy(ctype):
+            return _struct_dtype(ctype)
     raise Unsupported(f"{ctype.name} has no NumPy dtype; reach its bytes through a `uint8_t *`")
+
+
+@contextlib.contextmanager
+def within_numpy(ctype: CType) -> Iterator[None]:
+    """Where a dtype or an array is made for `ctype`. A dtype holds less than 2 GiB."""
+    try:
+        yield
+    except (ValueError, OverflowError) as error:
+        raise Unsupported(f"{ctype.name} is too large for NumPy ({error}); take it in parts") from None
 
 
 def _struct_dtype(struct: StructType) -> np.dtype[Any]:

@@ -20,15 +20,13 @@ from hil.abi.scalars import promote
 from hil.errors import Unsupported
 from hil.symbols.types import CType, FloatType, FunctionType, IntType, StructType, VoidType
 
-__all__ = ["CallPlan", "Convention", "Piece", "Slot", "convention_for"]
-
 
 @dataclass
 class _Frame:
     word_size: int
     fp_start: int
     stack_start: int
-    variadic: bool
+    core_floats: bool  # AAPCS32's base standard applies, even with hard float
     chosen: Mapping[CType, Reading]  # for each struct
     next_core: int = 0
     used_fp: set[int] = field(default_factory=set)
@@ -95,9 +93,10 @@ class Convention(ABC):
 
     def _plan(self, function: FunctionType, chosen: Mapping[CType, Reading], with_fp: bool) -> CallPlan:
         stack_start = self.core_bytes + with_fp * self.fp_bytes
-        frame = _Frame(self.word_size, self.core_bytes, stack_start, function.variadic, chosen)
+        core_floats = function.variadic or function.core_floats
+        frame = _Frame(self.word_size, self.core_bytes, stack_start, core_floats, chosen)
         result_core_bytes = len(self.result_core_registers) * self.word_size
-        block = _Frame(self.word_size, result_core_bytes, 0, function.variadic, chosen)
+        block = _Frame(self.word_size, result_core_bytes, 0, core_floats, chosen)
         result, address_offset, result_bytes = None, None, 0
         if not isinstance(function.result, VoidType):
             if self._returns_in_memory(function.result, block):
@@ -176,7 +175,7 @@ class _Aapcs32(Convention):
 
     def _floats(self, ctype: CType, frame: _Frame) -> tuple[int, int] | None:
         """Of a VFP register candidate (7.1.2.1). A variadic function has none, even for its result."""
-        floats = frame.floats(ctype) if self._hard_float and not frame.variadic else None
+        floats = frame.floats(ctype) if self._hard_float and not frame.core_floats else None
         # The standard and Clang make this no candidate. GCC 12 does, and returns only one of the halves.
         if floats and floats[0] == 2 and is_composite(ctype):
             raise refuse(ctype, "with hard float, compilers disagree about a struct of half floats")

@@ -36,9 +36,9 @@ def settled_plan(planner: Planner, function: FunctionType) -> CallPlan:
     others = ({struct: reading} for struct, readings in choices.items() for reading in readings[1:])
     if all(_places(planner.lay_out(function, first | other)) == _places(plan) for other in others):
         return plan
+    variadic = function.variadic or function.core_floats  # which pass a struct alike
     narrowed = {
-        struct: _as_probed(planner, struct, readings, function.variadic)
-        for struct, readings in choices.items()
+        struct: _as_probed(planner, struct, readings, variadic) for struct, readings in choices.items()
     }
     return _best_plan(planner, function, narrowed)
 

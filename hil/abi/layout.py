@@ -51,8 +51,8 @@ def is_byte(ctype: CType) -> bool:
 
 
 def is_ieee(ctype: FloatType) -> bool:
-    """Whether Python has this format: half, single or double, but not `long double` or bfloat16."""
-    return ctype.size in (2, 4, 8) and "bf" not in ctype.name
+    """Whether Python has this format: half, single or double, but not the host's `long double`."""
+    return ctype.size in (2, 4, 8)
 
 
 def is_flexible(ctype: CType) -> bool:
@@ -209,9 +209,11 @@ def same_type(a: CType, b: CType, *, deep: bool = True) -> bool:
         return True
     if isinstance(a, IntType) and isinstance(b, IntType):
         any_sign = any(t.is_char or isinstance(t, EnumType) for t in (a, b))  # the compiler picks their sign
-        return a.size == b.size and a.is_bool == b.is_bool and (any_sign or a.signed == b.signed)
+        return (a.size, a.bits, a.is_bool) == (b.size, b.bits, b.is_bool) and (
+            any_sign or a.signed == b.signed
+        )
     if isinstance(a, FloatType) and isinstance(b, FloatType):
-        return a.size == b.size and is_ieee(a) == is_ieee(b)
+        return a.size == b.size
     if isinstance(a, ComplexType) and isinstance(b, ComplexType):
         return a.size == b.size
     if isinstance(a, PointerType) and isinstance(b, PointerType):
@@ -221,7 +223,6 @@ def same_type(a: CType, b: CType, *, deep: bool = True) -> bool:
         same_count = a.count == b.count or None in (a.count, b.count)
         return same_count and same_type(a.element, b.element, deep=deep)
     if isinstance(a, StructType) and isinstance(b, StructType):
-        deep = deep or not a.tag  # a struct without a tag cannot point to itself
         return a.tag == b.tag and (not (a.complete and b.complete) or _same_members(a, b, deep))
     if isinstance(a, FunctionType) and isinstance(b, FunctionType):
         return _same_function(a, b, deep)

@@ -42,15 +42,19 @@ def promote(ctype: CType) -> CType:
     return ctype
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to print the largest integers."""
+        return f"<integer of {x.bit_length()} bits>" if x.bit_length() > 256 else super().repr_int(x, level)
+
+
 def show(value: object) -> str:
     """A value as a message quotes it: short, and without NumPy's wrappers."""
     if isinstance(value, np.ndarray) and value.ndim:
         return f"<{value.dtype} array of shape {value.shape}>"
     if isinstance(value, np.ndarray | np.generic):
         return str(value)
-    if isinstance(value, int) and value.bit_length() > 256:  # Python refuses to print the largest ones
-        return f"<integer of {value.bit_length()} bits>"
-    return reprlib.repr(value)
+    return _Brief().repr(value)
 
 
 def to_int(ctype: IntType, value: Any, what: str, bits: int | None = None) -> int:
@@ -68,7 +72,7 @@ def to_int(ctype: IntType, value: Any, what: str, bits: int | None = None) -> in
         raise ArgumentError(
             f"{what}={show(value)} is not an integer, as {ctype.name} needs; {hint}"
         ) from None
-    width = 1 if ctype.is_bool else bits or 8 * ctype.size
+    width = 1 if ctype.is_bool else bits or ctype.bits or 8 * ctype.size
     low = -(1 << width - 1) if ctype.signed and not ctype.is_bool else 0
     high = low + (1 << width) - 1
     if not low <= number <= high:
@@ -87,7 +91,17 @@ def pack_int(ctype: IntType, value: object, what: str) -> bytes:
 
 def unpack_int(ctype: IntType, data: bytes) -> int:
     number = int.from_bytes(data[: ctype.size], "little", signed=ctype.signed)
+    if ctype.bits:
+        return low_bits(ctype, number, ctype.bits)
     return bool(number) if ctype.is_bool else number
+
+
+def low_bits(ctype: IntType, number: int, width: int) -> int:
+    """The value of a bit-field or a `_BitInt` that is at the bottom of `number`."""
+    number %= 1 << width
+    if ctype.is_bool:
+        return bool(number)
+    return number - (1 << width) if ctype.signed and number >> width - 1 else number
 
 
 def _format_of(ctype: FloatType) -> struct.Struct:

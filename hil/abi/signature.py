@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hil.abi.builtin_types import SPECIFIERS, basic_type, standard_typedefs
+from hil.abi.builtin_types import SPECIFIERS, basic_type, standard_typedefs, word_size_of
 from hil.abi.layout import same_type
 from hil.abi.scalars import show
 from hil.errors import ArgumentError, SymbolError
@@ -36,13 +36,19 @@ _TOKEN = re.compile(rf"{_NAME.pattern}|\w+|\.\.\.|\S")
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__"}
 _TAGS = {"struct", "union", "enum", "class"}
 _KEYWORDS = _QUALIFIERS | _TAGS | SPECIFIERS
+_DTYPE_NAMES = {
+    **{f"i{size}": f"int{8 * size}_t" for size in (1, 2, 4, 8)},
+    **{f"u{size}": f"uint{8 * size}_t" for size in (1, 2, 4, 8)},
+    "b1": "bool",
+    "f2": "_Float16",
+    "f4": "float",
+    "f8": "double",
+    "c8": "float _Complex",
+    "c16": "double _Complex",
+}
 
 NamedType = Callable[[str], CType | None]
 _Derivation = Callable[[CType], CType]
-
-
-def word_size_of(machine: str) -> int:
-    return 4 if machine == "arm" else 8
 
 
 def pointer_to(ctype: CType, word_size: int) -> PointerType:
@@ -78,10 +84,7 @@ def ctype_of(dtype: np.dtype[Any], machine: str) -> CType:
         return StructType(
             name=name, tag=name, size=dtype.itemsize, align=dtype.alignment, load_members=lambda: members
         )
-    spelled = {"b1": "bool", "f2": "_Float16", "f4": "float", "f8": "double"}
-    spelled |= {"c8": "float _Complex", "c16": "double _Complex"}
-    spelled |= {f"{kind}{n}": f"{u}int{8 * n}_t" for kind, u in (("i", ""), ("u", "u")) for n in (1, 2, 4, 8)}
-    text = spelled.get(dtype.str[1:]) if dtype.isnative else None
+    text = _DTYPE_NAMES.get(dtype.str[1:]) if dtype.isnative else None
     byte = "char" if dtype.kind == "S" else "uint8_t"
     return parse_type(text or f"{byte}[{dtype.itemsize}]", machine, lambda name: None)
 
@@ -197,7 +200,8 @@ class _Parser:
             return ctype, True
         if keyword in ("", "enum"):
             self._unknown(spelled)
-        return StructType(name=spelled, tag=name, size=0, align=1, complete=False), False
+        tag = f"{keyword.replace('class', 'struct')} {name}"  # as the debug information has it
+        return StructType(name=spelled, tag=tag, size=0, align=1, complete=False), False
 
     def _declarator(self) -> tuple[str | None, list[_Derivation]]:
         self._depth += 1

@@ -16,10 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hil.abi import scalars
-from hil.abi.arrays import check_elements, check_shape, convert_array, dtype_of
+from hil.abi.arrays import check_elements, check_shape, convert_array, dtype_of, within_numpy
 from hil.abi.layout import (
     ExtendedStruct,
-    compatible,
     find_member,
     innermost,
     is_byte,
@@ -41,20 +40,6 @@ from hil.symbols.types import (
     PointerType,
     StructType,
 )
-
-__all__ = [
-    "Record",
-    "check_elements",
-    "compatible",
-    "convert_array",
-    "dtype_of",
-    "find_member",
-    "member_span",
-    "pack",
-    "pack_member",
-    "unpack",
-    "unpack_member",
-]
 
 OnPointer = Callable[[PointerType, Any, str, int], int]
 MakePointer = Callable[[int, PointerType], Any]
@@ -125,7 +110,8 @@ def with_room_for(struct: StructType, members: Mapping[Any, Any]) -> StructType:
     array = replace(last.type, count=count, size=count * last.type.element.size)
     grown = (*struct.members[:-1], replace(last, type=array))
     size = max(struct.size, last.offset + array.size)
-    return ExtendedStruct(**vars(replace(struct, size=size, load_members=lambda: grown)), declared=struct)
+    fields: dict[str, Any] = {"declared": struct} | vars(replace(struct, size=size, load_members=lambda: grown))
+    return ExtendedStruct(**fields)
 
 
 def _is_sequence(value: object) -> bool:
@@ -203,11 +189,11 @@ def _unpack_array(ctype: ArrayType, data: bytes, make_pointer: MakePointer) -> N
     element, shape = innermost(ctype)
     if not any(_needs_objects(part) for part in parts(element)):
         return np.ndarray(shape, dtype_of(element), data)
-    array = np.empty(shape, object)
-    for number, index in enumerate(np.ndindex(shape)):
-        array[index] = unpack(
-            element, data[number * element.size : (number + 1) * element.size], make_pointer
-        )
+    with within_numpy(ctype):
+        array = np.empty(shape, object)
+    items, size = array.reshape(-1), element.size
+    for index in range(array.size):
+        items[index] = unpack(element, data[index * size : (index + 1) * size], make_pointer)
     array.flags.writeable = False
     return array
 
@@ -223,13 +209,8 @@ def unpack_member(member: Member, data: bytes, make_pointer: MakePointer) -> Any
     """The value of a member, from its own `member_span` bytes."""
     if member.bit_size is None or not isinstance(member.type, IntType):
         return unpack(member.type, data, make_pointer)
-    bits = (
-        int.from_bytes(data[: member_span(member)], "little") >> member.bit_offset
-        & (1 << member.bit_size) - 1
-    )
-    if member.type.is_bool:
-        return bool(bits)
-    return bits - (1 << member.bit_size) if member.type.signed and bits >> member.bit_size - 1 else bits
+    stored = int.from_bytes(data[: member_span(member)], "little")
+    return scalars.low_bits(member.type, stored >> member.bit_offset, member.bit_size)
 
 
 class Record:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hil.abi.values import compatible
+from hil.abi.layout import compatible
 from hil.device.calls.call import Call
 from hil.device.calls.callee import Callee
 from hil.device.calls.express import DECLINED, Express

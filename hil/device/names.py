@@ -15,6 +15,7 @@ from hil.device.values.pointer import Pointer
 from hil.errors import ArgumentError, BuildError, SymbolError
 from hil.symbols.table import Constant, Function, Overloads, Variable
 from hil.symbols.types import VOID, ArrayType, CType, FunctionType
+from hil.symbols.variants import with_convention
 
 __tracebackhide__ = True
 
@@ -80,6 +81,7 @@ def kernel(session: Session, name: str, signature: str | None) -> Kernel:
         if not stated.variadic:
             return Kernel(scope, found)  # it has the parameters' names and qualifiers too
         stated = replace(stated, load_sightings=found.type.load_sightings)
+    stated = with_convention(scope.table.elf, name, found.address, stated, None)
     return Kernel(scope, replace(found, type=stated))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hil.abi.values import dtype_of
+from hil.abi.arrays import dtype_of
 from hil.device.kernel import Kernel
 from hil.device.values.arguments import Arguments, show
 from hil.errors import ArgumentError, SymbolError, Unsupported

@@ -14,6 +14,8 @@ from hil.symbols.typereader import declared_parameters
 from hil.symbols.types import FunctionType, IntType, PointerType, VoidType
 
 _OP_REG0 = 0x50
+_LOWEST_TELLING_ADDRESS = 0x10000  # a smaller word in the image is too likely to be some other number
+_VECTOR_BYTES = 64 * 4  # as much of the table as is surely vectors
 _BUILT_BY_HIL = "hil_code_end"  # our own builds pin the signatures of statics
 
 
@@ -32,9 +34,9 @@ def may_have_changed(program: Program, die: Die, symbol: ElfSymbol, ctype: Funct
 def _address_is_stored(program: Program, symbol: ElfSymbol) -> bool:
     """In a vector table, a table of callbacks or a literal pool: then not every call is known."""
     size = program.elf.word_size
-    if symbol.address < 0x10000 or size == 8:  # too likely to be some other number; not stored until loaded
+    if symbol.address < _LOWEST_TELLING_ADDRESS or size == 8:  # the host's addresses are stored on loading
         stores = [s for s in program.elf.sections if s.address == program.elf.vector_table]
-        chunks = [(s.address, program.elf.read(s.address, min(s.size, 64 * 4))) for s in stores]
+        chunks = [(s.address, program.elf.read(s.address, min(s.size, _VECTOR_BYTES))) for s in stores]
     else:
         chunks = list(program.elf.chunks)
     pattern = re.escape(symbol.address.to_bytes(size, program.elf.byte_order))

@@ -26,6 +26,7 @@ from hil.symbols.query import Candidate, listing
 from hil.symbols.sightings import sightings
 from hil.symbols.typereader import TypeReader, declared_parameters, is_prototyped
 from hil.symbols.types import FunctionType
+from hil.symbols.variants import with_convention
 
 _NOT_A_CLONE = re.compile(r"\.(cold|localalias)(\.\d+)?$")
 _DELETING_DESTRUCTOR = re.compile(r"_Z.*D0Ev")
@@ -54,26 +55,19 @@ class Functions:
     def _type(self, die: Die | None, symbol: ElfSymbol, name: str) -> FunctionType | None:
         if die is None or _lacks_types(die):
             return None
-        convention = die.inherited(At.CALLING_CONVENTION) or Convention.NORMAL
         ctype = self._types.function(die)
-        if convention == Convention.NOCALL or may_have_changed(self._program, die, symbol, ctype):
+        is_marked = die.inherited(At.CALLING_CONVENTION) == Convention.NOCALL
+        if is_marked or may_have_changed(self._program, die, symbol, ctype):
             raise SymbolError(
                 f"{name}() cannot be called: it is internal to the program, so the optimiser may have "
                 "changed its parameters, result or calling convention without renaming it; make it "
                 "non-static and __attribute__((used)), or load its source with device.load_module()"
             )
-        if convention != Convention.NORMAL and not self._is_default_convention(convention):
-            raise SymbolError(
-                f"{name}() has a calling convention of its own (DW_CC {convention:#x}); "
-                "call it from a plain function"
-            )
+        ctype = with_convention(self._elf, name, symbol.address, ctype, die)
         entry = self._elf.code_address(symbol.address)
         return replace(
             ctype, load_sightings=functools.partial(sightings, self._program, self._types, die, entry)
         )
-
-    def _is_default_convention(self, convention: int) -> bool:
-        return convention == (0xC4 if self._elf.float_abi == "hard" else 0xC3)  # DW_CC_LLVM_AAPCS_VFP, _AAPCS
 
     def _description(self, symbol: ElfSymbol) -> Die | None:
         here = self._program.functions_at(self._elf.code_address(symbol.address))

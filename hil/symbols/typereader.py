@@ -103,7 +103,7 @@ class TypeReader:
             target = peeled(die.type)
             size = 2 * word if target and target.tag == Tag.SUBROUTINE_TYPE else word
             return OpaqueType(name="pointer to member", size=size, align=word)
-        if die.name == "decltype(nullptr)":
+        if die.name in ("decltype(nullptr)", "typeof (nullptr)"):
             return PointerType(name="std::nullptr_t", size=word, align=word, target=VOID)
         return self._opaque(die.name or "unknown type", die.number(At.BYTE_SIZE))
 
@@ -119,10 +119,19 @@ class TypeReader:
         align = self._natural_alignment(size)
         if die.get(At.ENDIANITY):
             return self._opaque(f"{name} in reversed byte order", size)
+        if "_BitInt" in name and size > 8 and self._program.elf.machine == "arm":  # passed like a struct
+            return self._opaque(name, size)
         if encoding in (*_SIGNED, *_UNSIGNED) and size in (1, 2, 4, 8, 16):
             is_bool, signed = encoding == Encoding.BOOLEAN, encoding in _SIGNED
+            bits = die.number(At.BIT_SIZE)
             return IntType(
-                name=name, size=size, align=align, signed=signed, is_bool=is_bool, is_char=name == "char"
+                name=name,
+                size=size,
+                align=align,
+                signed=signed,
+                is_bool=is_bool,
+                is_char=name == "char",
+                bits=bits if 0 < bits < 8 * size else None,
             )
         if encoding == Encoding.FLOAT and size in _PART_NAMES and not self._is_foreign_float(die):
             return FloatType(name=name, size=size, align=align)
@@ -342,7 +351,9 @@ def is_named(die: Die, name: str) -> bool:
 
 
 def is_prototyped(function: Die) -> bool:
-    return bool(function.inherited(At.PROTOTYPED)) or function.first_origin.unit.is_cpp
+    """Only C has functions without a prototype, so other languages do not mark theirs."""
+    unit = function.first_origin.unit
+    return bool(function.inherited(At.PROTOTYPED)) or not (unit.is_c or unit.is_assembly)
 
 
 def declared_parameters(function: Die) -> tuple[list[Die], bool]:

@@ -41,6 +41,7 @@ class IntType(CType):
     signed: bool
     is_bool: bool = False
     is_char: bool = False  # plain `char`, whose sign differs between targets
+    bits: int | None = None  # of a `_BitInt` that does not fill its bytes; the other bits mean nothing
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -127,6 +128,7 @@ class FunctionType(CType):
     variadic: bool = False
     fixed_count: int | None = None  # of a variadic function: how many parameters come before the `...`
     prototyped: bool = True  # False for a K&R definition, whose arguments are promoted
+    core_floats: bool = False  # on Arm: it uses no VFP register, though its file is built for hard float
     load_sightings: Callable[[], tuple[Sighting, ...]] = field(default=tuple)  # of one function's code
 
 

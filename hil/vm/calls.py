@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from hil.abi.values import check_elements, compatible
+from hil.abi.arrays import check_elements
+from hil.abi.layout import compatible
 from hil.symbols import types as c
 from hil.vm import cvalues, ir
 from hil.vm import types as t

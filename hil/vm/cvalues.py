@@ -24,7 +24,7 @@ def scalar_for(ctype: c.CType) -> Scalar | None:
     match ctype:
         case c.IntType(is_bool=True):
             return boolean
-        case c.IntType():
+        case c.IntType(bits=None):
             return element_for("i" if ctype.signed else "u", ctype.size)
         case c.FloatType():
             return element_for("f", ctype.size)

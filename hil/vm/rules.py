@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from hil.abi.values import compatible
+from hil.abi.layout import compatible
 from hil.vm import types as t
 from hil.vm.diagnostics import Mistake
 from hil.vm.types import Array, Scalar, Struct, Type, Vector

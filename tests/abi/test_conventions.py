@@ -4,6 +4,7 @@ ABI_ROUNDS=10 runs ten samples of random calls in place of one.
 """
 
 import os
+import re
 import subprocess
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ import pytest
 import hil
 from hil.abi.conventions import convention_for
 from hil.build.sources import Options, describe
+from hil.symbols.table import SymbolTable
 from hil.target.lookup import find_target
 from hil.target.model import BuildSettings
 from tests.abi.helpers import COMPILERS, FIXTURES, link, plain, types_in
@@ -134,6 +136,45 @@ def test_the_compiler_is_asked_about_modules_and_cpp(build, tmp_path):
     """)
     device.load(tmp_path / "main.c")
     assert device.load_module(tmp_path / "relay.cpp").relay(lambda a, frame: a + frame["n"]) == 21
+
+
+@pytest.mark.parametrize("build", ["hard-gcc", "hard-clang"], indirect=True)
+def test_functions_that_keep_floats_in_core_registers(build, tmp_path):
+    _, device = build
+    (tmp_path / "base.c").write_text("""
+        __attribute__((pcs("aapcs"))) float less(float a, float b) { return a - b; }
+        __attribute__((pcs("aapcs"))) double scale(int n, double x) { return n * x; }
+        float plain(float a, float b) { return a - b; }
+    """)
+    fw = device.load(tmp_path / "base.c")
+    assert (fw.less(5, 3), fw.scale(3, 0.5), fw.plain(5, 3)) == (2, 1.5, 2)
+    for name in ("__aeabi_dsub", "__subdf3"):
+        assert device.kernel(name, "double(double, double)")(5, 3) == 2
+
+
+def test_a_function_with_the_windows_convention_is_refused(tmp_path):
+    (tmp_path / "ms.c").write_text("""
+        __attribute__((ms_abi)) int foreign(int a, int b) { return a - b; }
+        int reassigned(int a, int b, int c, int d) { a = d; return a * b * c; }
+    """)
+    table = SymbolTable(link(["x86_64-linux-gnu-gcc", "-O2"], [tmp_path / "ms.c"], tmp_path / "ms.elf"))
+    assert len(table.lookup("reassigned").type.parameters) == 4
+    with pytest.raises(hil.SymbolError, match=r"convention of its own \(ms_abi\)"):
+        table.lookup("foreign")
+
+
+def test_a_float_is_promoted_in_c_alone(tmp_path):
+    """Rust marks no function as prototyped. An old-style C function, relabelled, stands in for one."""
+    command = [*COMPILERS["x86_64"], "-Qunused-arguments", "-gdwarf-4"]
+    (tmp_path / "old.c").write_text("float f(x) float x; { return x; }")
+    subprocess.run([*command, "-S", "old.c"], cwd=tmp_path, check=True, timeout=60)
+    text = (tmp_path / "old.s").read_text()
+    (tmp_path / "rust.s").write_text(re.sub(r"\.short\s+\d+\s+# DW_AT_language", ".short 0x1c", text))
+    sizes = []
+    for name in ("old.s", "rust.s"):
+        table = SymbolTable(link(command, [tmp_path / name], tmp_path / f"{name}.elf"))
+        sizes.append(convention_for("x86_64", "hard").plan(table.lookup("f").type).slots[0].type.size)
+    assert sizes == [8, 4]
 
 
 def frame_offsets(machine, float_abi, signature):

@@ -5,9 +5,11 @@ import subprocess
 
 import pytest
 
+from hil.abi.arrays import dtype_of
 from hil.abi.conventions import convention_for
 from hil.abi.signature import check_signature
-from hil.errors import ArgumentError, HilError, SymbolError
+from hil.abi.values import unpack
+from hil.errors import ArgumentError, HilError, SymbolError, Unsupported
 from hil.symbols.types import IntType
 from tests.abi.helpers import COMPILERS, plain
 
@@ -91,10 +93,31 @@ def test_a_stated_signature_must_agree():
         check_signature("printf", plain("int"), None)
 
 
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [("(", ")"), ("(int", ")"), ("(*", ")[2]"), ("(*)(int", ")"), ("[1]", ""), ("*", "")],
+)
+def test_nesting_is_bounded(opening, closing):
+    def nested(depth):
+        return f"int {opening * depth}{'*' if opening == '(' else ''}{closing * depth}"
+
+    plain(nested(12))  # what C asks of a compiler
+    with pytest.raises(ArgumentError, match="nested more than 64 deep"):
+        plain(nested(400))
+
+
+def test_an_array_that_numpy_cannot_describe():
+    with pytest.raises(Unsupported, match=r"int\[999999999\] is too large for NumPy"):
+        dtype_of(plain("int[999999999]"))
+    with pytest.raises(Unsupported, match="too large for NumPy"):
+        unpack(plain("void *[][9999999999][9999999999]"), b"", None)
+    assert unpack(plain("void *[][9999999999]"), b"", None).size == 0
+
+
 def test_only_hil_errors_come_out_of_any_text(c):
     rng = random.Random(1)
     words = ["int", "long", "unsigned", "double", "_Complex", "void", "const", "struct", "point", "vec3", "x"]
-    words += [*"**((()))[],,&;", "...", "3", "0", "9" * 12, "::", "é", "²", "\0", "enum", "packet"]
+    words += [*"**((()))[],,&;", "...", "3", "0", "9" * 12, "9" * 10, "::", "é", "²", "\0", "enum", "packet"]
     seeds = ["int ( * ( * ) ( vec3 , ... , double ) ) [ 3 ]", "struct point ( const vec3 * x , long [ 3 ] )"]
     parsed = 0
     for _ in range(5000):
@@ -107,6 +130,7 @@ def test_only_hil_errors_come_out_of_any_text(c):
             parsed += 1
             if hasattr(ctype, "parameters"):
                 convention_for("arm", "hard").plan(ctype)
+            dtype_of(ctype)
         except HilError:
             pass
     assert 200 < parsed < 4000

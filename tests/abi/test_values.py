@@ -4,6 +4,7 @@ import copy
 import enum
 import math
 import struct
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -42,6 +43,13 @@ def test_integers_fit_exactly_their_range(name):
     for value in (limits.min - 1, limits.max + 1, 10**5000):
         with pytest.raises(ArgumentError, match="does not fit"):
             put(ctype, value)
+
+
+def test_a_bit_precise_integer_has_only_its_own_bits():
+    ctype = replace(plain("int16_t"), name="_BitInt(12)", bits=12)
+    assert get(ctype, put(ctype, -2048)) == get(ctype, b"\x00\x58") == -2048
+    with pytest.raises(ArgumentError, match=r"does not fit _BitInt\(12\) \(-2048..2047\)"):
+        put(ctype, 2048)
 
 
 def test_the_wording_of_a_range_error():
@@ -269,3 +277,14 @@ def test_any_value_is_packed_or_refused(c, member, value):
     except HilError:
         return
     assert get(c("struct user"), data) == USER | {member: value}
+
+
+def test_a_typedefs_name_does_not_change_its_format(tmp_path):
+    (tmp_path / "level.c").write_text("typedef float dbfs_t; dbfs_t level;")
+    c = types_in(link(COMPILERS["arm"], [tmp_path / "level.c"], tmp_path / "level.elf"))
+    assert put(c("dbfs_t"), -6.0) == struct.pack("<f", -6.0)
+
+
+def test_a_message_can_quote_any_integer():
+    with pytest.raises(ArgumentError, match="integer of 16610 bits"):
+        put(plain("float"), [10**5000])

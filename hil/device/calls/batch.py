@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from hil._progress import progress
-from hil.abi.values import convert_array, dtype_of
+from hil.abi.arrays import convert_array, dtype_of
 from hil.device.calls.callee import Callee
 from hil.device.calls.cases import RESULT, Cases
 from hil.device.calls.context import DEFAULT_WORKSPACE_BYTES, lending

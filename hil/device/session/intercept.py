@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hil.abi import values
-from hil.abi.conventions import CallPlan, Convention
+from hil.abi.conventions import Convention
+from hil.abi.plan import CallPlan
 from hil.backends.base import DebugDevice
 from hil.device.control import wire
 from hil.device.control.breakpoints import Trap

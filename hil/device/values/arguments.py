@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hil.abi import scalars, values
-from hil.abi.conventions import CallPlan
+from hil.abi.arrays import check_elements
 from hil.abi.dlpack import dltensor_members, is_dltensor
-from hil.abi.layout import is_byte
+from hil.abi.layout import compatible, is_byte
+from hil.abi.plan import CallPlan
 from hil.device.values.reference import Reference
 from hil.device.values.staging import Access, Array, Staged, can_take_back, stage_array
 from hil.errors import ArgumentError
@@ -97,7 +98,7 @@ class Arguments:
     def _stage_struct(self, target: StructType, value: object, what: str) -> Staged:
         """One dict is one struct, wherever it appears. The queue spares rings and lists a recursion."""
         known = self._structs.get(id(value))
-        if known is not None and values.compatible(known[1], target):
+        if known is not None and compatible(known[1], target):
             if not target.const:
                 known[2].access = Access.FROZEN
             return known[2]
@@ -118,7 +119,7 @@ class Arguments:
             if is_dltensor(target):
                 data = self.pack(target, dltensor_members(array, target), what)
                 return self._stage_frozen(target, data, what)
-            values.check_elements(target, array.dtype, what)
+            check_elements(target, array.dtype, what)
         return self._stage(target, array, what)
 
     def _stage(self, target: CType, array: Array, what: str) -> Staged:
@@ -176,7 +177,7 @@ def show(value: object) -> str:
 @functools.lru_cache(maxsize=1024)
 def suits(target: CType, dtype: np.dtype[Any]) -> bool:
     try:
-        values.check_elements(target, dtype, "")
+        check_elements(target, dtype, "")
     except ArgumentError:
         return False
     return True

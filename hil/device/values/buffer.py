@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hil.abi import values
+from hil.abi.arrays import check_elements, convert_array
+from hil.abi.layout import compatible
 from hil.abi.signature import array_of
 from hil.device.control.arena import Block
 from hil.device.values.staging import Array
@@ -113,7 +114,7 @@ class Buffer(View):
     def _fit(self, value: object, shape: tuple[int, ...], dtype: np.dtype[Any] | None = None) -> Array:
         if isinstance(value, bytes | bytearray) and self.dtype.itemsize == 1:
             value = np.frombuffer(value, self.dtype)
-        array = values.convert_array(
+        array = convert_array(
             value.read() if isinstance(value, Buffer) else value, dtype or self.dtype, repr(self)
         )
         if array.shape == shape or (array.ndim == 1 and array.size == math.prod(shape)):
@@ -165,9 +166,9 @@ class Buffer(View):
         element = self._place.type
         while isinstance(element, ArrayType):
             element = element.element
-            if values.compatible(element, target):
+            if compatible(element, target):
                 return
-        values.check_elements(target, self.dtype, what)
+        check_elements(target, self.dtype, what)
 
 
 def _is_range(index: object) -> bool:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from hil.abi.layout import compatible
 from hil.abi.signature import array_of
-from hil.abi.values import compatible, encode_text
+from hil.abi.values import encode_text
 from hil.device.control.cstring import LONGEST_STRING, read_string
 from hil.device.control.lifetime import Lifetime
 from hil.device.values.reference import Reference, refuse_attribute

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from hil.abi import values
-from hil.abi.layout import innermost
+from hil.abi.arrays import dtype_of
+from hil.abi.layout import compatible, find_member, innermost, member_span
 from hil.abi.signature import pointer_to
 from hil.device.control.arena import Block
 from hil.device.control.lifetime import Lifetime
@@ -39,7 +40,7 @@ class Place:
 
     @property
     def size(self) -> int:
-        return values.member_span(self.bit_field) if self.bit_field else self.type.size
+        return member_span(self.bit_field) if self.bit_field else self.type.size
 
     def check(self) -> None:
         """It is still there, and within the buffer that its pointer came from."""
@@ -96,12 +97,12 @@ class Place:
         from hil.device.values.buffer import Buffer  # whose elements are places again
 
         element, shape = innermost(self.type)
-        return Buffer(self, shape, values.dtype_of(element))
+        return Buffer(self, shape, dtype_of(element))
 
     def member(self, name: str) -> Place:
         if not isinstance(self.type, StructType):
             raise ArgumentError(f"{self.name} is {self.type}, which has no member {name!r}")
-        member = values.find_member(self.type, name, self.name)
+        member = find_member(self.type, name, self.name)
         ctype = member.type.as_const() if self.type.const else member.type
         bit_field = member if member.bit_size is not None else None
         return Place(
@@ -191,14 +192,14 @@ class Object(View):
         return bool(self.read() == (other.read() if isinstance(other, Object) else other))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        array = np.frombuffer(bytearray(self._place.load()), values.dtype_of(self._place.type)).reshape(())
+        array = np.frombuffer(bytearray(self._place.load()), dtype_of(self._place.type)).reshape(())
         return array if dtype is None else array.astype(dtype)
 
     def __repr__(self) -> str:
         return f"<{self._place.type} at {self._address:#x}>"
 
     def _check_target(self, target: CType, what: str) -> None:
-        if not values.compatible(self._place.type, target):
+        if not compatible(self._place.type, target):
             raise ArgumentError(f"{what}: {self!r} is no {target}")
 
 

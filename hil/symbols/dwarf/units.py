@@ -14,7 +14,14 @@ from functools import cached_property
 from typing import Any
 
 from hil.symbols.cursor import DAMAGE, Cursor, c_string
-from hil.symbols.dwarf.constants import ASSEMBLY_LANGUAGES, CPP_LANGUAGES, RUST_LANGUAGE, At, Form
+from hil.symbols.dwarf.constants import (
+    ASSEMBLY_LANGUAGES,
+    C_LANGUAGES,
+    CPP_LANGUAGES,
+    RUST_LANGUAGE,
+    At,
+    Form,
+)
 from hil.symbols.dwarf.forms import (
     ADDRESS_INDEX_FORMS,
     DATA_FORMS,
@@ -194,6 +201,10 @@ class Unit:
     def is_split(self) -> bool:
         """Whether its entries are in a .dwo file, and only its lines are here."""
         return At.DWO_NAME in self.root or At.GNU_DWO_NAME in self.root
+
+    @property
+    def is_c(self) -> bool:
+        return self.root.get(At.LANGUAGE) in C_LANGUAGES
 
     @property
     def is_assembly(self) -> bool:
