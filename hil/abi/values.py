@@ -110,7 +110,9 @@ def with_room_for(struct: StructType, members: Mapping[Any, Any]) -> StructType:
     array = replace(last.type, count=count, size=count * last.type.element.size)
     grown = (*struct.members[:-1], replace(last, type=array))
     size = max(struct.size, last.offset + array.size)
-    fields: dict[str, Any] = {"declared": struct} | vars(replace(struct, size=size, load_members=lambda: grown))
+    fields: dict[str, Any] = {"declared": struct} | vars(
+        replace(struct, size=size, load_members=lambda: grown)
+    )
     return ExtendedStruct(**fields)
 
 

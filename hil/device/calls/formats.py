@@ -73,6 +73,8 @@ def _code(slot: Slot) -> str | None:
         return _REAL.get(ctype.size)
     if not isinstance(ctype, IntType | PointerType) or ctype.size not in _SIGNED:
         return None
+    if isinstance(ctype, IntType) and ctype.bits:
+        return None
     if isinstance(ctype, IntType) and ctype.is_bool:
         return "?"
     return _SIGNED[ctype.size] if isinstance(ctype, IntType) and ctype.signed else _SIGNED[ctype.size].upper()
