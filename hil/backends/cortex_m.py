@@ -18,6 +18,10 @@ CONTROL_SPSEL = 1 << 1
 #: The debug port shows these four as the bytes of one register.
 SPECIAL_SHIFTS = {"primask": 0, "basepri": 8, "faultmask": 16, "control": 24}
 
+# Instructions
+BKPT = b"\x00\xbe"
+BKPT_SEMIHOSTING = b"\xab\xbe"
+
 # Exception numbers
 RESET = 1
 NMI = 2
@@ -105,6 +109,11 @@ def is_armv8(target: Target) -> bool:
 def clean_xpsr(xpsr: int) -> int:
     """For a jump: in the same exception, but out of any IT block or half-done instruction."""
     return xpsr & XPSR_IPSR | XPSR_T
+
+
+def is_bkpt(code: bytes) -> bool:
+    """With any number."""
+    return code[1:2] == BKPT[1:]
 
 
 def exception_name(number: int) -> str:

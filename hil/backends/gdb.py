@@ -247,6 +247,15 @@ class GdbDevice(RemoteDevice):
             return Halt(Reason.WATCHPOINT, pc, self._matched_watchpoint())
         return None
 
+    def _drop_leftover(self, stop: Stopped, pc: int) -> bool:
+        """pyOCD keeps the breakpoints of a client that was killed. QEMU drops them as we connect."""
+        client = self._core.client
+        code = None if client.is_qemu or stop.signal != codec.SIGTRAP else client.read(pc, 2)
+        if code is None or cortex_m.is_bkpt(code):
+            return False
+        self._traps.remove_foreign(pc)
+        return True
+
     def _is_caught(self, exception: int, pc: int) -> bool:
         """OpenOCD clears DFSR at each halt, so there only pc tells of a vector catch."""
         if exception not in cortex_m.FAULTS and (exception or pc in self._traps.users):

@@ -93,6 +93,16 @@ def call(device, firmware, function, *arguments):
     return device.read_registers(["r0"])["r0"]
 
 
+def debug(address, *commands):
+    """All that gdb prints for these commands."""
+    arguments = [f"-ex={command}" for command in (f"target remote {address}", *commands)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    gdb = subprocess.run(
+        ["gdb-multiarch", "-nx", "-batch", *arguments], **pipes, text=True, timeout=3 * TIMEOUT_S
+    )
+    return gdb.stdout
+
+
 def word(value):
     return value.to_bytes(4, "little")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import random
 import re
 import socket
 import threading
@@ -12,7 +11,7 @@ import pytest
 from hil.backends.base import Reason
 from hil.backends.gdb import GdbDevice
 from hil.backends.gdbremote import codec
-from hil.errors import DeviceLost, DeviceUnavailable, HilError, TargetError, Unsupported
+from hil.errors import DeviceLost, DeviceUnavailable, TargetError, Unsupported
 from hil.target.model import Region
 from tests.backends import remote_helpers as remote
 from tests.backends.remote_helpers import TIMEOUT_S, boot, call, gdb_target, run, start, word
@@ -46,6 +45,16 @@ def test_one_breakpoint_too_many_leaves_the_device_usable(pyocd):
         backend.execute(fw.trap, fw.trap, TIMEOUT_S)
         backend.remove_breakpoint(spare[0])
         assert call(backend, fw, fw.add, 2, 3) == 5
+
+
+def test_a_breakpoint_that_a_killed_client_left_stops_nobody(pyocd):
+    with GdbDevice(gdb_target(pyocd)) as backend:
+        fw = boot(backend)
+        backend.add_breakpoint(fw.add)
+        call(backend, fw, fw.pend)  # pyOCD sets them as it resumes
+        backend._transport.close()
+    with GdbDevice(gdb_target(pyocd)) as backend:
+        assert call(backend, boot(backend), fw.add, 2, 3) == 5
 
 
 def test_faults_and_resets_are_named_where_the_server_clears_dfsr_as_openocd_does(pyocd, monkeypatch):
@@ -148,11 +157,11 @@ def quirky_reply(packet):
         at = int(match[1], 16)
         return bytes((at + index) & 0xFF for index in range(min(int(match[2], 16), 7))).hex().upper().encode()
     general = b"".join(b'%02X0*"' % (0xE0 + number) for number in range(16))
-    return {b"?": b"S05", b"g": general, b"p19": b'0*"01', b"p28": b"01000002", b"c": b"T05"}.get(packet, b"")
+    return {b"?": b"S05", b"g": general, b"p19": b'0*"01', b"p28": b"01000002"}.get(packet, b"")
 
 
 @contextlib.contextmanager
-def scripted_server(reply_to, damage_every=0):
+def scripted_server(reply_to, damage_every):
     def serve():
         with contextlib.suppress(OSError), listener.accept()[0] as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -161,7 +170,7 @@ def scripted_server(reply_to, damage_every=0):
                 for event in decoder.feed(data):
                     if isinstance(event, bytes):
                         last, count = codec.frame(reply_to(event)), count + 1
-                        damaged = damage_every and count % damage_every == 0
+                        damaged = count % damage_every == 0
                         connection.sendall(b"+" + (b"$?" + last[1:] if damaged else last))
                     elif event is codec.Event.RESEND:
                         connection.sendall(last)
@@ -178,37 +187,3 @@ def test_a_server_with_other_habits_on_a_noisy_line():
         expected = {"r1": 0xE1, "sp": 0xED, "pc": 0xEF, "xpsr": 1 << 24, "primask": 1, "control": 2}
         assert backend.read_registers(expected) == expected
         assert backend.read(0x20000000, 200) == bytes(range(200))
-
-
-def test_whatever_a_server_answers_only_a_hil_error_comes_out():
-    wrong = [
-        b"",
-        b"E01",
-        b"OK",
-        b"zz",
-        b"0",
-        b"m",
-        b"l<",
-        b"W00",
-        b"Fopen",
-        b"0*",
-        b"PacketSize=z",
-        b"xx" * 70,
-        b"00" * 999,
-    ]
-    refused = 0
-    for seed in range(150):
-        rng = random.Random(seed)
-
-        def reply_to(packet, rng=rng):
-            return rng.choice(wrong) if rng.random() < 0.04 and packet != b"c" else quirky_reply(packet)
-
-        try:
-            with scripted_server(reply_to) as target, GdbDevice(target) as backend:
-                backend.read_registers(["pc", "control"])
-                backend.read(0x20000000, 50)
-                backend.resume()
-                backend.wait(TIMEOUT_S)
-        except HilError:
-            refused += 1
-    assert 20 < refused < 140

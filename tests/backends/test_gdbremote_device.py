@@ -3,7 +3,6 @@
 import contextlib
 import random
 import struct
-import subprocess
 
 import pytest
 
@@ -256,14 +255,8 @@ def test_gdb_attaches_to_the_halted_core(backend, fw):
     backend.write_registers({"r5": 0x5A5A})
     run(backend, fw, fw.undefined)
     with backend.serve_debugger() as address:
-        commands = [f"target remote {address}", "p/x $pc", "p/x $r5", "set $r6 = 66", "detach"]
-        output = subprocess.run(
-            ["gdb-multiarch", "-nx", "-batch", *(f"-ex={command}" for command in commands)],
-            capture_output=True,
-            text=True,
-            timeout=3 * TIMEOUT_S,
-        )
-    assert f"$1 = {fw.shared_handler:#x}\n$2 = 0x5a5a" in output.stdout, output.stderr
+        output = remote.debug(address, "p/x $pc", "p/x $r5", "set $r6 = 66", "detach")
+    assert f"$1 = {fw.shared_handler:#x}\n$2 = 0x5a5a" in output
     assert backend.why_halted().reason is Reason.FAULT
     assert backend.read_registers(["r6"]) == {"r6": 66}
     backend.reset()

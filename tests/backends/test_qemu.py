@@ -205,6 +205,18 @@ def test_uart_both_ways(qemu):
     assert qemu.read_console() == bytes(byte + 1 for byte in data)
 
 
+def test_a_users_gdb_runs_on_through_semihosting():
+    with QemuDevice(qemu_target(fast_path=False)) as backend:
+        fw = boot(backend)
+        backend.write(SCRATCH, b"hello\0")
+        backend.write_registers({"r0": SYS_WRITE0, "r1": SCRATCH, "lr": fw.done | 1, "pc": fw.semihost})
+        with backend.serve_debugger() as address:
+            output = remote.debug(address, f"break *{fw.done:#x}", "continue", "p/x $pc", "detach")
+        assert "hello" in output and f"$1 = {fw.done:#x}" in output
+        assert backend.read_console() == b"hello"
+        assert call(backend, fw, fw.add, 2, 3) == 5
+
+
 def test_semihosted_output_survives_a_reset(qemu):
     fw = boot(qemu)
     qemu.write(SCRATCH + 128, b"one \xff\0")

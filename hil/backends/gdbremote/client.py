@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from hil.backends.gdbremote import codec
 from hil.backends.gdbremote.codec import Exited, HostCall, ProtocolError, Stopped
 from hil.backends.gdbremote.console import ConsoleBuffer
-from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S, Transport
+from hil.backends.gdbremote.transport import Transport
 
 #: The most that a description, or one semihosted write, may hold.
 MAX_DOCUMENT = 4 << 20
@@ -22,9 +22,11 @@ _BATCH = 16  # packets in flight; their replies fit any socket's buffer
 _PACKET_OVERHEAD = 40
 _EPERM = 1
 
+_Sink = Callable[[bytes], None]
+
 
 class Client:
-    def __init__(self, transport: Transport, on_output: Callable[[bytes], None]) -> None:
+    def __init__(self, transport: Transport, on_output: _Sink) -> None:
         self.transport = transport
         self._on_output = on_output
         self._unanswered = 0
@@ -33,6 +35,8 @@ class Client:
         self._interrupt_lingers = False
         #: None while the core runs. Kept, so that a KeyboardInterrupt after its arrival cannot lose it.
         self.stop: Stopped | Exited | None = Stopped(codec.SIGINT)
+        #: The packet that told of `stop`.
+        self.stop_reply = b""
         self.features = codec.parse_features(self.request(b"qSupported:xmlRegisters=arm", CONNECT_TIMEOUT_S))
         packet_size = min(codec.number(self.features.get(b"PacketSize", b"190")), 1 << 15)
         #: Bytes of memory in one packet: whole words, so that each access stays aligned.
@@ -43,7 +47,7 @@ class Client:
         ):
             transport.acks = False
 
-    def request(self, payload: bytes, timeout_s: float = REPLY_TIMEOUT_S) -> bytes:
+    def request(self, payload: bytes, timeout_s: float | None = None) -> bytes:
         self._send([payload])
         return self._reply(timeout_s)
 
@@ -60,8 +64,11 @@ class Client:
     def ask_state(self) -> None:
         """What gdb sends on connecting. Some servers halt the core only then; QEMU drops old breakpoints."""
         self.transport.send([b"?"])
-        while codec.is_output(self.transport.receive()):
-            pass
+        self.discard_reply()
+
+    def discard_reply(self) -> None:
+        """Wait for the reply, of any kind, to a packet that went straight to the transport."""
+        next(packet for packet in self.transport.replies() if not codec.is_output(packet))
 
     def read(self, address: int, size: int) -> bytes | None:
         """None if the server cannot read all of it."""
@@ -97,15 +104,17 @@ class Client:
         """An XML description, such as "features" or "memory-map". None if the server has none."""
         if b"qXfer:%b:read" % kind.encode() not in self.features:
             return None
-        text = b""
-        while len(text) <= MAX_DOCUMENT:
-            reply = self.request(f"qXfer:{kind}:read:{annex}:{len(text):x},{self.chunk:x}".encode())
+        text = bytearray()
+        deadline = time.monotonic() + self.transport.timeout_s
+        question = b"qXfer:%b:read:%b" % (kind.encode(), codec.escape(annex.encode()))
+        while len(text) <= MAX_DOCUMENT and time.monotonic() < deadline:
+            reply = self.request(b"%b:%x,%x" % (question, len(text), self.chunk))
             if reply[:1] not in (b"l", b"m") or reply == b"m":
                 return None
             text += codec.unescape(reply[1:])
             if reply[:1] == b"l":
-                return text
-        raise ProtocolError(f"a description of over {MAX_DOCUMENT} bytes", text)
+                return bytes(text)
+        raise ProtocolError("a description that does not end", bytes(text))
 
     def monitor(self, command: str) -> tuple[bool, str]:
         """Run a monitor command. Gives whether the server accepted it, and its output."""
@@ -118,7 +127,7 @@ class Client:
         return accepted, output.take().decode(errors="replace")
 
     def run(self, action: bytes, before: Sequence[bytes] = ()) -> list[bytes]:
-        """Start the core with b"c" or b"s". Gives the replies to the requests that go `before` that."""
+        """Start the core with b"c", b"s" or the like. Gives the replies to the requests `before` that."""
         self._interrupting = False
         self._action = action
         replies, batched = ([], before) if self.is_qemu else (self.requests(before), ())
@@ -132,24 +141,24 @@ class Client:
             self._interrupting = True
             self.transport.interrupt()
 
-    def wait(self, timeout_s: float) -> Stopped | Exited | None:
-        """Wait for the core to stop, and serve its console output. None may come early, as from `poll`."""
+    def wait(self, timeout_s: float, echo: _Sink | None = None) -> Stopped | Exited | None:
+        """Wait for the core to stop. None may come early, as from `poll`. `echo` gets console output too."""
         deadline = time.monotonic() + timeout_s
         while self._unanswered:
             self._reply()
         while self.stop is None and (packet := self.transport.poll(timeout_s)) is not None:
             if codec.is_output(packet):
-                self._on_output(codec.unhex(packet[1:]))
+                self._output(codec.unhex(packet[1:]), echo)
             elif isinstance(stop := codec.parse_stop(packet), HostCall):
                 # The server is deaf to an interrupt during a call; the reply carries it instead. QEMU 10
                 # reports no stop after a plain reply, so it is always interrupted, and started again.
                 self._interrupt_lingers |= self.is_qemu
                 halts = self._interrupting or self.is_qemu
-                self.transport.send([self._serve(stop) + (b",C" if halts else b"")])
+                self.transport.send([self._serve(stop, echo) + (b",C" if halts else b"")])
             elif self._is_stale(stop):
                 self.transport.send([self._action])
             else:
-                self.stop = stop
+                self.stop, self.stop_reply = stop, packet
             if (timeout_s := deadline - time.monotonic()) <= 0:
                 break
         return self.stop
@@ -161,17 +170,22 @@ class Client:
         self._interrupt_lingers = self._interrupting and not by_interrupt and not self.is_qemu
         return stale
 
-    def _serve(self, call: HostCall) -> bytes:
+    def _serve(self, call: HostCall, echo: _Sink | None) -> bytes:
         """The firmware gets a console, and none of the host's files."""
         console = bool(call.arguments) and call.arguments[0].lstrip(b"0") in (b"", b"1", b"2")
         if console and call.name == b"write" and len(call.arguments) == 3:
             size = min(codec.number(call.arguments[2]), MAX_DOCUMENT)
             if (data := self.read(codec.number(call.arguments[1]), size)) is not None:
-                self._on_output(data)
+                self._output(data, echo)
                 return b"F%x,0" % size
         if console and call.name in (b"isatty", b"read", b"close"):
             return b"F%x,0" % (call.name == b"isatty")
         return b"F-1,%x" % _EPERM
+
+    def _output(self, text: bytes, echo: _Sink | None) -> None:
+        self._on_output(text)
+        if echo:
+            echo(text)
 
     def _send(self, payloads: Sequence[bytes]) -> None:
         while self._unanswered:  # left by a KeyboardInterrupt
@@ -179,17 +193,13 @@ class Client:
         self._unanswered = len(payloads)
         self.transport.send(payloads)
 
-    def _reply(
-        self, timeout_s: float = REPLY_TIMEOUT_S, on_output: Callable[[bytes], None] | None = None
-    ) -> bytes:
-        deadline = time.monotonic() + timeout_s
-        # A stop reply is never due here. Servers send one on connecting, and for an interrupt that came late.
-        while codec.is_output(reply := self.transport.receive(timeout_s)) or codec.is_stop(reply):
-            if codec.is_output(reply):
-                (on_output or self._on_output)(codec.unhex(reply[1:]))
-            if time.monotonic() > deadline:
-                raise self.transport.fail(f"sent everything but a reply for {timeout_s:g} s")
-        if reply[:1] in (b"W", b"X"):
+    def _reply(self, timeout_s: float | None = None, on_output: _Sink | None = None) -> bytes:
+        for packet in self.transport.replies(timeout_s):
+            if codec.is_output(packet):
+                (on_output or self._on_output)(codec.unhex(packet[1:]))
+            elif not codec.is_stop(packet):  # servers send one on connecting, and for a late interrupt
+                break
+        if packet[:1] in (b"W", b"X"):
             raise self.transport.fail("has ended its session")
         self._unanswered -= 1
-        return reply
+        return packet

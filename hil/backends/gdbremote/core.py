@@ -14,7 +14,6 @@ from hil.backends.gdbremote import codec
 from hil.backends.gdbremote.client import Client
 from hil.backends.gdbremote.codec import Exited, Stopped
 from hil.backends.gdbremote.descriptions import Register, parse_registers
-from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S
 from hil.errors import ArgumentError, DeviceUnavailable, Unsupported
 from hil.target.model import Target
 
@@ -30,10 +29,11 @@ class Core:
         self.client = client
         self.target = target
         self._layout = parse_registers(lambda name: client.document("features", name))
-        if missing := [name for name in cortex_m.GENERAL if name not in self._layout]:
+        words = {name for name, register in self._layout.items() if register.size == 4}
+        if missing := [name for name in cortex_m.GENERAL if name not in words]:
             raise DeviceUnavailable(
                 f"{client.transport.name} does not describe a Cortex-M core (its target.xml has no "
-                f"{', '.join(missing[:3])}); check which device it serves"
+                f"32-bit {', '.join(missing[:3])}); check which device it serves"
             )
         self._values: dict[str, int] = {}
         self._block = b""  # this halt's reply to `g`
@@ -115,10 +115,11 @@ class Core:
 
     def await_stop(self) -> Stopped | Exited:
         """Wait for a stop that is due."""
-        deadline = time.monotonic() + REPLY_TIMEOUT_S
+        transport = self.client.transport
+        deadline = time.monotonic() + transport.timeout_s
         while (stop := self.client.wait(deadline - time.monotonic())) is None:
             if time.monotonic() >= deadline:
-                raise self.client.transport.fail(f"did not stop the core within {REPLY_TIMEOUT_S:g} s")
+                raise transport.fail(f"did not stop the core within {transport.timeout_s:g} s")
         return stop
 
     def interrupted(self) -> None:

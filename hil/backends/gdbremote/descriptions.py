@@ -9,6 +9,7 @@ from xml.parsers import expat
 from hil.backends.gdbremote.codec import ProtocolError
 
 _MAX_INCLUDES = 64
+_LARGEST_BLOCK = 16 << 20  # each is read whole before it is erased; real ones have 256 KiB at most
 _ALIASES = {"r13": "sp", "r14": "lr", "r15": "pc", "cpsr": "xpsr", "psr": "xpsr"}
 
 
@@ -82,6 +83,9 @@ def parse_memory_map(document: bytes) -> list[MemoryArea]:
         elif element.tag == "property" and element.attributes.get("name") == "blocksize" and areas:
             last = areas[-1]
             areas[-1] = MemoryArea(last.kind, last.origin, last.size, element.integer(None))
+    for area in areas:
+        if area.block_size > _LARGEST_BLOCK:
+            raise ProtocolError(f"flash with erase blocks of {area.block_size} bytes", document)
     return sorted(areas, key=lambda area: area.origin)
 
 

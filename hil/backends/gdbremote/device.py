@@ -20,7 +20,7 @@ from hil.backends.gdbremote.console import ConsoleBuffer
 from hil.backends.gdbremote.contents import Contents, Span
 from hil.backends.gdbremote.core import Core
 from hil.backends.gdbremote.traps import Traps
-from hil.errors import ArgumentError, DeviceLost, Unsupported
+from hil.errors import ArgumentError, DeviceLost, HilError, Unsupported
 from hil.target.model import Target
 
 _BRANCH_TO_SELF = (b"\xfe\xe7", b"\xff\xf7\xfe\xbf")
@@ -116,8 +116,8 @@ class RemoteDevice(DebugDevice):
                 if stop is None:
                     return False
                 self._stopped(stop)
-            except DeviceLost as error:
-                self._halt = self._explain_loss(error)
+            except HilError as error:
+                self._note_failure(error)
             if self._halt is None and (timeout_s := deadline - time.monotonic()) <= 0:
                 return False
         return True
@@ -126,8 +126,8 @@ class RemoteDevice(DebugDevice):
         if self._halt is None:
             try:
                 self._stopped(self._interrupt(), must_halt=True)
-            except DeviceLost as error:
-                self._halt = self._explain_loss(error)
+            except HilError as error:
+                self._note_failure(error)
 
     def step(self) -> None:
         self._halted_core()
@@ -135,11 +135,12 @@ class RemoteDevice(DebugDevice):
             self._watch_vectors()
         try:
             self._stopped(self._step_past_ours(), must_halt=True, stepped=True)
-        except DeviceLost as error:
-            self._halt = self._explain_loss(error)
+        except HilError as error:
+            self._note_failure(error)
 
     def why_halted(self) -> Halt:
-        assert self._halt is not None, "the core is running"
+        if self._halt is None:
+            raise self._core.client.transport.fail("was last seen with the core running")
         return self._halt
 
     def read_console(self) -> bytes:
@@ -182,14 +183,22 @@ class RemoteDevice(DebugDevice):
         return self._core.read(span.address, len(span.data)) == span.data
 
     def _halted_core(self) -> Core:
-        assert self._halt is not None, "the core is running"  # any packet would stop it, and be lost
-        if self._halt.last_registers is not None:
-            raise DeviceLost(f"the core is gone after {self._halt.reason.value}; reset the device")
+        halt = self.why_halted()  # any packet would stop a running core, and be lost
+        if halt.last_registers is not None:
+            raise DeviceLost(f"the core is gone after {halt.reason.value}; reset the device")
         return self._core
 
     def _interrupt(self) -> Stopped | Exited:
         self._core.client.interrupt()
         return self._core.await_stop()
+
+    def _note_failure(self, error: HilError) -> None:
+        """Of an attempt to follow the core to a halt."""
+        if self._halt is not None and not isinstance(error, DeviceLost):
+            raise error
+        # The core counts as neither running nor halted now, so nothing may wait for it.
+        loss = self._core.client.transport.fail(f"cannot show why the core stopped ({error})")
+        self._halt = self._explain_loss(error if isinstance(error, DeviceLost) else loss)
 
     def _explain_loss(self, error: DeviceLost) -> Halt:
         """The connection ended while the core ran: a halt if the firmware caused that, else raise."""
@@ -232,7 +241,7 @@ class RemoteDevice(DebugDevice):
             self._halt = halt
         elif stepped or stop.signal == codec.SIGINT:
             self._halt = Halt(Reason.REQUEST, pc)
-        elif pc in self._traps.users or pc not in self._traps.ours:
+        elif pc in self._traps.users or not (pc in self._traps.ours or self._drop_leftover(stop, pc)):
             self._halt = Halt(Reason.BREAKPOINT, pc)
         elif must_halt:
             self._halt = Halt(Reason.REQUEST, pc)
@@ -252,10 +261,14 @@ class RemoteDevice(DebugDevice):
             )
         return None
 
+    def _drop_leftover(self, stop: Stopped, pc: int) -> bool:
+        """True if the stop was at a breakpoint that an earlier client left on the server."""
+        return False
+
     def _pass_over(self) -> None:
         stop = self._step_past_ours()
         if isinstance(stop, Exited) or stop.watched is not None or stop.signal == codec.SIGQUIT:
-            self._stopped(stop)
+            self._stopped(stop, must_halt=True)
         else:
             self._core.start()
 

@@ -29,7 +29,7 @@ _EXCEPTION_FRAME = 108  # with FP state and padding
 _STEP_ATTEMPTS = 5
 _WAKE_TIMEOUT_S = 1.0
 
-NOP, _BX_LR, _BKPT = b"\x00\xbf", b"\x70\x47", b"\x00\xbe"
+NOP, _BX_LR = b"\x00\xbf", b"\x70\x47"
 #: WFI, and WFE, in which a newer QEMU sleeps too. Each has two widths.
 _WAITS = (b"\x30\xbf", b"\xaf\xf3\x03\x80", b"\x20\xbf", b"\xaf\xf3\x02\x80")
 _STORES = {4: b"\x08\x60", 2: b"\x08\x80", 1: b"\x08\x70"}  # str, strh and strb r0, [r1]
@@ -207,7 +207,7 @@ class QemuCore(Core):
         if not self.has_room_for_exception():
             raise Unsupported(f"QEMU cannot do this for an unprivileged core whose sp is {self.get('sp'):#x}")
         with self._registers_kept():
-            self._step_borrowed(_BKPT, {})
+            self._step_borrowed(cortex_m.BKPT, {})
             self.leave_exception(privileged=True)
             if self._is_mainline:
                 self.run_instruction(_STORES[4], r0=cortex_m.HFSR_FORCED, r1=cortex_m.HFSR)

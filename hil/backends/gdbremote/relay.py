@@ -1,6 +1,7 @@
 """Lends our connection to the user's own gdb, since most servers take one client only.
 
-Packets pass through unchanged, except those that would change the connection or let go of the core.
+Packets pass through unchanged, except those that would change the connection or let go of the core. While the
+core runs, our own client follows it, since that knows how each server goes on after a semihosting call.
 Afterwards the core is halted, and none of that gdb's breakpoints is left.
 """
 
@@ -9,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import socket
 import threading
+from collections import deque
 from collections.abc import Iterator
 
 from hil.backends.gdbremote import codec
@@ -16,6 +18,7 @@ from hil.backends.gdbremote.core import Core
 from hil.errors import DeviceLost
 
 _POLL_S = 0.1
+_SEND_TIMEOUT_S = 10.0
 _RESUMING = (b"c", b"C", b"s", b"S", b"vCont;")
 _FEATURES = (b"qXfer:features:read", b"qXfer:memory-map:read")
 
@@ -45,67 +48,82 @@ def _accept(core: Core, listener: socket.socket, done: threading.Event) -> None:
 
 
 class _Visit:
+    """One connection of that gdb."""
+
     def __init__(self, core: Core, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.settimeout(10)
+        connection.settimeout(_SEND_TIMEOUT_S)
         self._core = core
-        self._transport = core.client.transport
+        self._client = core.client
         self._connection = connection
         self._decoder = codec.Decoder()
+        self._received: deque[bytes | codec.Event] = deque()
         self._traps: set[bytes] = set()
-        self._running = self._awaiting = self._over = False
+        self._reply_is_due = self._over = False
 
     def serve(self, done: threading.Event) -> None:
-        self._transport.watch(self._connection.fileno(), self._from_gdb)
+        client = self._client
+        client.transport.watch(self._connection.fileno(), self._receive)
         try:
             while not (self._over or done.is_set()):
-                if (packet := self._transport.poll(_POLL_S)) is not None:
-                    if not codec.is_output(packet) and not (self._running and packet[:1] == b"F"):
-                        self._running = self._awaiting = False
-                    self._send(codec.frame(packet))
+                if self._received:
+                    self._handle(self._received.popleft())
+                else:
+                    self._pass_on_a_reply()
         finally:
-            self._transport.unwatch(self._connection.fileno())
-        if self._running:
-            self._core.client.stop = None
-            self._core.client.interrupt()
+            client.transport.unwatch(self._connection.fileno())
+        if client.stop is None:
+            client.interrupt()
             self._core.await_stop()
-        elif self._awaiting:
-            while codec.is_output(self._transport.receive()):
-                pass
-        self._core.client.requests([b"z" + trap for trap in self._traps])
+        elif self._reply_is_due:
+            client.discard_reply()
+        client.requests([b"z" + trap for trap in self._traps])
 
-    def _from_gdb(self) -> bool:
+    def _receive(self) -> bool:
         try:
             data = self._connection.recv(1 << 16)
-            events = self._decoder.feed(data)
+            self._received += self._decoder.feed(data)
         except (OSError, codec.ProtocolError):
-            data, events = b"", []
+            data = b""
         self._over |= not data
-        for event in events:
-            if event is codec.Event.INTERRUPT and self._running:
-                self._transport.interrupt()
-            elif isinstance(event, bytes):
-                self._send(b"+")
-                self._handle(event)
-        return self._over
+        return True
 
-    def _handle(self, packet: bytes) -> None:
+    def _pass_on_a_reply(self) -> None:
+        client = self._client
+        if client.stop is None:
+            if client.wait(_POLL_S, echo=self._print) is not None:
+                self._send(codec.frame(client.stop_reply))
+        elif (packet := client.transport.poll(_POLL_S)) is not None:
+            self._reply_is_due &= codec.is_output(packet)
+            self._send(codec.frame(packet))
+
+    def _handle(self, packet: bytes | codec.Event) -> None:
+        client = self._client
+        if isinstance(packet, codec.Event):
+            if packet is codec.Event.INTERRUPT:
+                client.interrupt()
+            return
+        self._send(b"+")
         if packet.startswith(b"qSupported"):
-            client = self._core.client
             offers = [name + b"+" for name in _FEATURES if name in client.features]
             self._send(codec.frame(b";".join([b"PacketSize=%x" % (2 * client.chunk), *offers])))
         elif packet.startswith((b"D", b"k", b"vKill")):
             self._send(codec.frame(b"OK"))
         elif packet.startswith((b"QStartNoAckMode", b"QNonStop", b"!", b"qSymbol")):
             self._send(codec.frame(b""))
+        elif packet.startswith(_RESUMING):
+            client.run(packet)
         else:
             if packet[:1] == b"Z":
                 self._traps.add(packet[1:])
             elif packet[:1] == b"z":
                 self._traps.discard(packet[1:])
-            self._running |= packet.startswith(_RESUMING)
-            self._awaiting = True
-            self._transport.send([packet])
+            self._reply_is_due = True
+            client.transport.send([packet])
+
+    def _print(self, text: bytes) -> None:
+        for at in range(0, len(text), self._client.chunk):
+            self._send(codec.frame(b"O" + text[at : at + self._client.chunk].hex().encode()))
 
     def _send(self, data: bytes) -> None:
         try:

@@ -6,7 +6,7 @@ import select
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from hil.backends.gdbremote.codec import INTERRUPT, Decoder, Event, ProtocolError, frame
 from hil.errors import DeviceLost
@@ -21,12 +21,14 @@ class Transport:
 
     def __init__(self, connection: socket.socket, name: str) -> None:
         self.name = name
+        #: How long a reply that is due may take.
+        self.timeout_s = REPLY_TIMEOUT_S
         #: Whether to acknowledge each packet.
         self.acks = True
         #: True once the server has hung up, as against gone silent.
         self.is_closed = False
         self._socket = connection
-        self._socket.settimeout(REPLY_TIMEOUT_S)
+        self._socket.settimeout(self.timeout_s)
         if connection.family != getattr(socket, "AF_UNIX", None):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._fd = connection.fileno()
@@ -73,13 +75,16 @@ class Transport:
                 return None
         return self._packets.popleft()
 
-    def receive(self, timeout_s: float = REPLY_TIMEOUT_S) -> bytes:
-        """The next packet, which is due."""
-        deadline = time.monotonic() + timeout_s
-        while (packet := self.poll(deadline - time.monotonic())) is None:
-            if time.monotonic() >= deadline:
-                raise self.fail(f"did not answer within {timeout_s:g} s")
-        return packet
+    def replies(self, timeout_s: float | None = None) -> Iterator[bytes]:
+        """The packets that arrive, among which a reply is due. However many come, the wait is bounded."""
+        timeout_s = timeout_s or self.timeout_s
+        deadline, why = time.monotonic() + timeout_s, "did not answer within"
+        while True:
+            if (packet := self.poll(deadline - time.monotonic())) is not None:
+                why = "sent everything but a reply for"
+                yield packet
+            if time.monotonic() >= deadline and not self._packets:
+                raise self.fail(f"{why} {timeout_s:g} s")
 
     def fail(self, why: str) -> DeviceLost:
         """Give the connection up, since a late reply would be taken for the next request's."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 
+from hil.backends import cortex_m
 from hil.backends.gdbremote.client import Client
 from hil.errors import Unsupported
 
@@ -66,6 +67,9 @@ class Traps:
         self._client.requests([b"z" + trap for trap in self._watchpoints()])
         self._withdraw(set(self._inserted))
 
+    def remove_foreign(self, address: int) -> None:
+        self._client.requests([b"z%d,%x,2" % (self._needs_hardware(address), address)])
+
     def restore(self, client: Client) -> None:
         """Set everything again, on a server that has none of it."""
         self._client = client
@@ -100,4 +104,4 @@ class Traps:
 
 def _is_plain_bkpt(code: bytes | None) -> bool:
     """Not `bkpt 0xab`, which a server may serve as semihosting without telling us."""
-    return code is not None and code[1] == 0xBE and code[0] != 0xAB
+    return code is not None and cortex_m.is_bkpt(code) and code != cortex_m.BKPT_SEMIHOSTING

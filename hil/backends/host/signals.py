@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import signal
 
+from hil.backends.process import signal_name
+
 _SI_KERNEL = 0x80
 
 # By signal and si_code, as in sigaction(2).
@@ -32,7 +34,7 @@ _GENERAL_CAUSES = {
 
 
 def describe_signal(number: int, code: int) -> str:
-    name = _name(number)
+    name = signal_name(number)
     return f"{_CAUSES.get((name, code)) or _GENERAL_CAUSES.get(name, 'a signal')} ({name})"
 
 
@@ -42,11 +44,4 @@ def names_an_address(number: int, code: int) -> bool:
 
 
 def describe_exit(code: int, status: int) -> str:
-    return f"exit({status})" if code == os.CLD_EXITED else f"a fatal signal ({_name(status)})"
-
-
-def _name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+    return f"exit({status})" if code == os.CLD_EXITED else f"a fatal signal ({signal_name(status)})"

@@ -13,14 +13,9 @@ from hil.backends import cortex_m
 from hil.backends.pyocd.link import Link
 from hil.errors import ArgumentError, Unsupported
 
-_BKPT = b"\x00\xbe"
 _FUNCTION = cortex_m.DWT_FUNCTION0 - cortex_m.DWT_COMP0
 _FPB_ON = 3
 _LARGEST_WATCH = 1 << 15
-
-
-def is_bkpt(code: bytes) -> bool:
-    return code[1:] == _BKPT[1:]
 
 
 class Comparators:
@@ -38,7 +33,7 @@ class Comparators:
         if address in self._breakpoints:
             return
         code, fpb, comparator = self._link.read(address, 2), self._fpb, None
-        if is_bkpt(code):
+        if cortex_m.is_bkpt(code):
             pass
         elif fpb is not None and fpb.can_support_address(address) and fpb.available_breakpoints:
             comparator = fpb.set_breakpoint(address)
@@ -56,11 +51,11 @@ class Comparators:
             self._fpb.remove_breakpoint(comparator)
             self._link.flush()
         # Start-up code may have copied over it since.
-        if (code := self._replaced.pop(address, None)) and self._link.read(address, 2) == _BKPT:
+        if (code := self._replaced.pop(address, None)) and self._link.read(address, 2) == cortex_m.BKPT:
             self._link.write(address, code)
 
     def stops_at(self, address: int) -> bool:
-        return address in self._breakpoints or is_bkpt(self._link.read(address, 2))
+        return address in self._breakpoints or cortex_m.is_bkpt(self._link.read(address, 2))
 
     def hide(self, address: int, data: bytes) -> bytes:
         """What was read, without our `bkpt` instructions."""
@@ -74,7 +69,7 @@ class Comparators:
         kept = bytearray(data)
         for at, offset in self._planted_bytes(address, len(data)):
             code = bytearray(self._replaced[at])
-            code[offset], kept[at + offset - address] = data[at + offset - address], _BKPT[offset]
+            code[offset], kept[at + offset - address] = data[at + offset - address], cortex_m.BKPT[offset]
             self._replaced[at] = bytes(code)
         return bytes(kept)
 
@@ -139,8 +134,8 @@ class Comparators:
                     self.add_watchpoint(*watched)
 
     def _plant(self, address: int, code: bytes) -> bool:
-        self._link.write(address, _BKPT)
-        if planted := self._link.read(address, 2) == _BKPT:
+        self._link.write(address, cortex_m.BKPT)
+        if planted := self._link.read(address, 2) == cortex_m.BKPT:
             self._replaced[address] = code
         return planted
 

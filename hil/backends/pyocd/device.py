@@ -12,7 +12,7 @@ from hil.backends import cortex_m
 from hil.backends.base import Counter, DebugDevice, Halt, Reason
 from hil.backends.pyocd import probes
 from hil.backends.pyocd.caches import Caches
-from hil.backends.pyocd.comparators import Comparators, is_bkpt
+from hil.backends.pyocd.comparators import Comparators
 from hil.backends.pyocd.control import Control
 from hil.backends.pyocd.flash import Flasher
 from hil.backends.pyocd.link import Link
@@ -73,7 +73,9 @@ class PyocdDevice(DebugDevice):
                 self._control.stop_catching()
                 self._link.flush()
                 with contextlib.suppress(ArgumentError):
-                    can_run = halt.reason is not Reason.FAULT and not is_bkpt(self._link.read(halt.pc, 2))
+                    can_run = halt.reason is not Reason.FAULT and not cortex_m.is_bkpt(
+                        self._link.read(halt.pc, 2)
+                    )
                     self._session.options.set("resume_on_disconnect", can_run)
                 self._session.close()
         finally:

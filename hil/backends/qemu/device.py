@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import signal
 import time
 from collections.abc import Collection, Sequence
 
@@ -21,6 +20,7 @@ from hil.backends.gdbremote.contents import Span
 from hil.backends.gdbremote.device import RemoteDevice
 from hil.backends.gdbremote.qemu_core import Kind
 from hil.backends.gdbremote.traps import Traps
+from hil.backends.process import signal_name
 from hil.backends.qemu import endpoints
 from hil.backends.qemu.alarm import Alarm
 from hil.backends.qemu.channels import STALL_S
@@ -280,7 +280,8 @@ class QemuDevice(RemoteDevice):
         if status is None:
             raise error
         if lockup := self._emulator.lockup():
-            words, registers = lockup
-            return Halt(Reason.LOCKUP, registers.get("pc", 0), None, f"lockup ({words})", registers)
-        how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
-        raise DeviceLost(f"QEMU {how}; its last words were: {self._emulator.messages[-300:]!r}") from error
+            why, registers = lockup
+            return Halt(Reason.LOCKUP, registers.get("pc", 0), None, f"lockup ({why})", registers)
+        how = f"was ended by {signal_name(-status)}" if status < 0 else f"ended with status {status}"
+        words = self._emulator.last_words()
+        raise DeviceLost(f"QEMU {how}" + (f"; its last words were: {words!r}" if words else "")) from error

@@ -21,6 +21,7 @@ from hil.target.model import QemuSettings
 _EXIT_TIMEOUT_S = 5
 _WAKE_UPS = 256
 _MESSAGES_KEPT = 1 << 14
+_LAST_WORDS = 300
 _LOCKUP = re.compile(r"qemu: fatal: Lockup: (.*)")
 _REGISTER = re.compile(r"\b(R\d\d|XPSR)=([0-9a-f]{8})")
 _REGISTER_NAMES = {"R13": "sp", "R14": "lr", "R15": "pc", "XPSR": "xpsr"}
@@ -58,6 +59,11 @@ class Emulator:
     @property
     def has_exited(self) -> bool:
         return self._child.process.poll() is not None
+
+    def last_words(self) -> str:
+        """Without the warnings, which many machines print as they start."""
+        lines = (line for line in self.messages.splitlines() if ": warning: " not in line)
+        return "\n".join(lines)[-_LAST_WORDS:]
 
     def lockup(self) -> tuple[str, dict[str, int]] | None:
         """After an exit: QEMU's words and the core's registers, if it aborted on lockup."""
