@@ -21,6 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+USERS_EXTRAS = [extra for extra in PROJECT["optional-dependencies"] if extra != "dev"]
 OLDEST_MINOR = int(PROJECT["requires-python"].rpartition(".")[2])
 MINORS = range(OLDEST_MINOR, OLDEST_MINOR + 10)
 
@@ -33,7 +34,6 @@ SAMPLE = [
     "tests/plugin/test_selection.py::test_markers",
     "tests/behaviour/test_calls.py",
 ]
-SAMPLE_TOOLS = ["psutil", "pytest-xdist"]
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,14 @@ class Environment:
     def python(self) -> Path:
         return self.folder / "bin" / "python"
 
-    def install(self, extra: str | None) -> None:
+    def install(self, requirements: list[str], extras: list[str]) -> None:
         self._uv("venv", "--clear", self.folder, python=self.base)
-        wanted: list[str | Path] = (
-            ["--editable", f".[{extra}]"] if extra else ["--editable", ".", *SAMPLE_TOOLS]
-        )
+        wanted: list[str | Path] = [*requirements]
         if self.lower_bounds:
+            # Pinned first, or a test tool could pull a newer pytest in.
             bounds = self.folder / "bounds.txt"
-            bounds.write_text("\n".join(lower_bounds()), encoding="utf-8")
+            lowest = ["--resolution=lowest-direct", *(f"--extra={extra}" for extra in extras)]
+            self._uv("pip", "compile", "pyproject.toml", *lowest, "--output-file", bounds, python=self.python)
             wanted += ["--constraint", bounds]
         self._uv("pip", "install", *wanted, python=self.python)
         (self.folder / "neighbours").symlink_to(Path(sys.prefix, "neighbours"))
@@ -69,13 +69,6 @@ class Environment:
     def _uv(self, *arguments: str | Path, python: str | Path) -> None:
         options = ["--quiet", "--no-python-downloads", "--python", python]
         subprocess.run([sys.executable, "-m", "uv", *arguments, *options], cwd=ROOT, check=True)
-
-
-def lower_bounds() -> list[str]:
-    """`name==version` for each `name>=version` that users install."""
-    extras = (needs for name, needs in PROJECT["optional-dependencies"].items() if name != "dev")
-    requirements = [*PROJECT["dependencies"], *(each for needs in extras for each in needs)]
-    return [requirement.partition(",")[0].replace(">=", "==") for requirement in requirements]
 
 
 def find_pythons() -> dict[int, str]:
@@ -94,7 +87,7 @@ def find_pythons() -> dict[int, str]:
 
 
 def run_sample(environment: Environment) -> int:
-    environment.install(extra=None)
+    environment.install(["--editable=.", "psutil", "pytest-xdist"], extras=[])
     command = [environment.python, "-m", "pytest", "-p", "no:cacheprovider", *SAMPLE]
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(f"\n{environment.name}\n{done.stdout}", flush=True)
@@ -103,7 +96,7 @@ def run_sample(environment: Environment) -> int:
 
 def run_in_full(environment: Environment, arguments: list[str]) -> int:
     print(f"\n{environment.name}", flush=True)
-    environment.install(extra="dev")
+    environment.install(["--editable=.[dev]"], extras=USERS_EXTRAS)
     return subprocess.run([environment.python, "-m", "pytest", *arguments], cwd=ROOT).returncode
 
 

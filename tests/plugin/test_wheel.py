@@ -16,6 +16,7 @@ def test_the_wheel_works_outside_the_checkout(project):
         "test_a.py",
         """
         def test_add(device):
+            assert "@py_builtins" not in device.load.__globals__  # the mark of pytest's slow rewriting
             assert device.target.path.parent.name == "builtin"
             assert device.load("counter.c").add(2, 3) == 5
         """,
