@@ -1,12 +1,13 @@
 """Every Python example in the manual runs, and every link leads somewhere."""
 
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.plugin.runs import ForkedRun, start_server
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,20 +22,19 @@ def has_examples(page):
     return any(language == "python" and not title for language, title, _ in blocks(page))
 
 
-def run_pytest(folder, *arguments):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:labgrid",
-        "-p",
-        "no:pytest_embedded",
-        *arguments,
-    ]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=400)
+@pytest.fixture
+def run_pytest(monkeypatch):
+    """Runs pytest in a folder, and requires that it passes."""
+    start_server()
+
+    def run_pytest(folder, *arguments):
+        monkeypatch.chdir(folder)
+        monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+        result = ForkedRun("-q", "-p", "hil.plugin", *arguments).result()
+        assert result.ret == 0
+        return result.parseoutcomes()
+
+    return run_pytest
 
 
 def save_files(page, folder):
@@ -44,24 +44,24 @@ def save_files(page, folder):
 
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, run_pytest):
     save_files(page, tmp_path)
     examples = [text for language, title, text in blocks(page) if language == "python" and not title]
     # A page of plain scripts runs as it is imported, and has no test of its own.
     (tmp_path / "test_page.py").write_text(
         "\n\n".join([*examples, "def test_imported(): pass"]), encoding="utf-8"
     )
-    done = run_pytest(tmp_path, "--target=qemu-cortex-m3", "test_page.py")
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "skipped" not in done.stdout
+    assert "skipped" not in run_pytest(tmp_path, "--target=qemu-cortex-m3", "test_page.py")
 
 
 def test_the_demo_passes():
-    done = run_pytest(ROOT / "examples", "--target=host,qemu-cortex-m3", ".")
+    """As a user runs it: in a new interpreter, which finds the plugin by its entry point."""
+    command = [sys.executable, "-m", "pytest", "--target=host,qemu-cortex-m3", "."]
+    done = subprocess.run(command, cwd=ROOT / "examples", capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_the_manuals_three_method_backend_passes_the_call_tests(tmp_path):
+def test_the_manuals_three_method_backend_passes_the_call_tests(tmp_path, run_pytest):
     save_files(ROOT / "docs" / "backends.md", tmp_path)
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info" / "METADATA").write_text("Name: mine\nVersion: 1\n")
@@ -71,11 +71,10 @@ def test_the_manuals_three_method_backend_passes_the_call_tests(tmp_path):
     names = ("calls", "structs", "globals", "buffers", "batches", "programs")
     files = [str(ROOT / "tests" / "behaviour" / f"test_{name}.py") for name in names]
     files += ["-k", "not cancel and not the_c_line"]  # these need run control
-    done = run_pytest(
+    outcomes = run_pytest(
         tmp_path, "--target=unicorn-m4.yaml", f"--rootdir={ROOT}", f"-c{ROOT / 'pyproject.toml'}", *files
     )
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr
-    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 50
+    assert outcomes["passed"] > 50
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,9 +3,8 @@
 import itertools
 import os
 import random
-import subprocess
-import sys
 import time
+from xml.etree import ElementTree
 
 import psutil
 import pytest
@@ -51,9 +50,9 @@ def start(project):
     mark = str(project.path)
 
     def start(*arguments):
-        command = [sys.executable, "-m", "pytest", "-p", "hil.plugin", "-p", "no:cacheprovider", *arguments]
-        environment = os.environ | {"HIL_TEST_RUN": mark}
-        runs.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HIL_TEST_RUN", mark)
+            runs.append(project.start("-p", "no:cacheprovider", *arguments))
         return runs[-1]
 
     def left():
@@ -62,15 +61,14 @@ def start(project):
 
     yield start
     for run in runs:
-        run.kill()
-        run.wait()
-        run.stdout.close()
+        run.close()
     wait_until(lambda: not left())
 
 
 def assert_passes(run, count):
-    output, _ = run.communicate(timeout=400)
-    assert run.returncode == 0 and f" {count} passed" in output, output
+    result = run.result()
+    result.assert_outcomes(passed=count)
+    assert result.ret == 0
 
 
 def test_eight_runs_share_three_boards_while_some_are_killed(project, boards, start):
@@ -103,6 +101,19 @@ def holder(log, runs, spared):
     return next((run for run in runs if str(run.pid) == log[-1][1] and run not in spared), None)
 
 
+def test_junit_names_the_probe_that_a_pool_gave(project, boards):
+    project.save("lab.yaml", pool_of("ab"))
+    project.save("test_a.py", "def test_a(device): pass\ndef test_plain(): pass")
+    lock = acquire_any([boards[0].probe_id], 0)
+    project.run("--target=lab.yaml", "--junitxml=out.xml").assert_outcomes(passed=2)
+    lock.release()
+    on_a_board, plain = (
+        {each.get("name"): each.get("value") for each in case.iter("property")}
+        for case in ElementTree.parse(project.path / "out.xml").iter("testcase")
+    )
+    assert (on_a_board, plain) == ({"hil.target": "lab", "hil.probe": "b"}, {})
+
+
 def test_a_run_that_waits_in_vain_says_so_and_ends_in_errors(project):
     project.save("lab.yaml", "extends: host\nlock: {id: bench, timeout: 100ms}")
     project.save("test_a.py", "def test_a(device): pass\ndef test_b(device): pass")
@@ -115,10 +126,15 @@ def test_a_run_that_waits_in_vain_says_so_and_ends_in_errors(project):
 
 
 def test_sixteen_qemu_runs_share_a_cold_cache(project, start):
+    """Each run that finds no runtime compiles one, which is slow. So only three race for that."""
     project.monkeypatch.setenv("HIL_CACHE_DIR", str(project.path / "cold"))
-    project.save("test_a.py", "def test_add(device): assert device.load('counter.c').add(2, 3) == 5")
-    for run in [start("--target=qemu-cortex-m3") for _ in range(16)]:
-        assert_passes(run, 1)
+    for count in (3, 16):
+        project.save("runs.c", f"int runs(void) {{ return {count}; }}")
+        project.save(
+            f"test_{count}.py", f"def test_runs(device): assert device.load('runs.c').runs() == {count}"
+        )
+        for run in [start("--target=qemu-cortex-m3", f"test_{count}.py") for _ in range(count)]:
+            assert_passes(run, 1)
 
 
 def test_workers_take_turns_and_a_module_is_flashed_on_one_board(project, boards):

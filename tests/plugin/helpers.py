@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from hil._cache import cache_dir
+from tests.plugin.runs import ForkedRun, start_server
 
 ROOT = Path(__file__).parents[2]
 COUNTER = ROOT / "fixtures" / "plugin" / "counter.c"
@@ -18,6 +19,7 @@ class Project:
     """Runs load no other plugin unless they ask for it, since some take longer to import than a test runs."""
 
     def __init__(self, request: pytest.FixtureRequest) -> None:
+        start_server()
         cache = cache_dir("plugin").parents[1]  # before pytester moves the home folder
         self.monkeypatch = request.getfixturevalue("monkeypatch")
         self.pytester = request.getfixturevalue("pytester")
@@ -42,7 +44,14 @@ class Project:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         return self.pytester.makefile(Path(name).suffix, **{name: text})
 
+    def start(self, *arguments: str) -> ForkedRun:
+        return ForkedRun("-p", "hil.plugin", *arguments)
+
     def run(self, *arguments: str) -> pytest.RunResult:
+        return self.start(*arguments).result()
+
+    def run_afresh(self, *arguments: str) -> pytest.RunResult:
+        """In a new interpreter, which has imported nothing yet."""
         return self.pytester.runpytest_subprocess("-p", "hil.plugin", *arguments, timeout=240)
 
     def collect(self, *arguments: str) -> list[str]:

@@ -81,7 +81,7 @@ def test_an_unrelated_run_imports_nothing_heavy_and_keeps_its_own_device(project
             assert not heavy & sys.modules.keys()
         """,
     )
-    project.run().assert_outcomes(passed=4)
+    project.run_afresh().assert_outcomes(passed=4)
 
 
 def test_beside_a_conftest_that_owns_the_option(project):

@@ -21,4 +21,4 @@ def test_the_wheel_works_outside_the_checkout(project):
             assert device.load("counter.c").add(2, 3) == 5
         """,
     )
-    project.run("--target=qemu-cortex-m3", "test_a.py").assert_outcomes(passed=1)
+    project.run_afresh("--target=qemu-cortex-m3", "test_a.py").assert_outcomes(passed=1)
