@@ -70,7 +70,7 @@ class Rack:
     def start_probe_server(self):
         options = ("-u", self.board.probe_id, "-p", self.probe_port)
         self.probe_server = program(self.stack, "-m", "pyocd", "server", *options, stdout=subprocess.DEVNULL)
-        wait_until(lambda: is_listening(self.probe_server.pid, self.probe_port))
+        wait_until(lambda: self.probe_port in listening_ports(self.probe_server.pid))
 
     def power_handler(self):
         rack = self
@@ -105,21 +105,19 @@ def reserved_port():
         yield holder.getsockname()[1]
 
 
-def is_listening(pid, port):
+def listening_ports(pid):
     connections = psutil.Process(pid).net_connections()
-    return any(each.laddr.port == port and each.status == psutil.CONN_LISTEN for each in connections)
+    return [each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN]
 
 
 class Lab:
     def __init__(self, rack, folder, stack):
         self.rack, self.folder = rack, folder
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        coordinator = program(
-            stack, "-m", "labgrid.remote.coordinator", "-l", "127.0.0.1:0", cwd=folder, **pipes
-        )
-        self.address = (
-            next(line for line in coordinator.stdout if b"listening on" in line).split()[-1].decode()
-        )
+        listen = ("-l", "127.0.0.1:0")
+        coordinator = program(stack, "-m", "labgrid.remote.coordinator", *listen, cwd=folder, **pipes)
+        wait_until(lambda: listening_ports(coordinator.pid))
+        self.address = f"127.0.0.1:{listening_ports(coordinator.pid)[0]}"
         (folder / "resources.yaml").write_text(
             RESOURCES.format(
                 probe=rack.probe_port,

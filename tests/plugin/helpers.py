@@ -15,6 +15,24 @@ COUNTER = ROOT / "fixtures" / "plugin" / "counter.c"
 XDIST = ("-p", "xdist.plugin")
 
 
+def _pytester(request: pytest.FixtureRequest) -> pytest.Pytester:
+    """Without its undoing of a test's imports: extension modules do not survive being imported again."""
+    modules, finders = {}, []
+
+    def remember():
+        modules.update(sys.modules)
+        finders.extend(sys.meta_path)
+
+    def put_back():
+        sys.modules.update(modules)
+        sys.meta_path[:] = finders
+
+    request.node.addfinalizer(put_back)  # after pytester's own
+    pytester = request.getfixturevalue("pytester")
+    request.node.addfinalizer(remember)
+    return pytester
+
+
 class Project:
     """Runs load no other plugin unless they ask for it, since some take longer to import than a test runs."""
 
@@ -22,7 +40,7 @@ class Project:
         start_server()
         cache = cache_dir("plugin").parents[1]  # before pytester moves the home folder
         self.monkeypatch = request.getfixturevalue("monkeypatch")
-        self.pytester = request.getfixturevalue("pytester")
+        self.pytester = _pytester(request)
         self.path = self.pytester.path
         self.monkeypatch.setenv("HIL_CACHE_DIR", str(cache))
         self.monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
