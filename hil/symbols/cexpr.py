@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from hil.symbols.cursor import sign_extend
+from hil.symbols.cursor import divide_as_c, sign_extend
 from hil.symbols.preprocessor import NotConstant
 from hil.symbols.types import CType, IntType
 
@@ -31,12 +31,6 @@ _COMPARISONS = {
     "<=": operator.le,
     ">=": operator.ge,
 }
-
-
-def _divide(left: int, right: int) -> int:
-    return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
-
-
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "|": operator.or_,
     "^": operator.xor,
@@ -44,8 +38,8 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "/": _divide,
-    "%": lambda left, right: left - right * _divide(left, right),
+    "/": divide_as_c,
+    "%": lambda left, right: left - right * divide_as_c(left, right),
 }
 
 
@@ -93,9 +87,8 @@ def _common(left: Value, right: Value) -> tuple[Value, Value]:
     """The usual arithmetic conversions."""
     bits = max(left.bits, right.bits)
     signed = all(value.signed for value in (left, right) if value.bits == bits)
-    return Value(_wrap(left.number, bits, signed), bits, signed), Value(
-        _wrap(right.number, bits, signed), bits, signed
-    )
+    left, right = (Value(_wrap(value.number, bits, signed), bits, signed) for value in (left, right))
+    return left, right
 
 
 class _Parser:

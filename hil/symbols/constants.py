@@ -26,7 +26,8 @@ from hil.symbols.types import CType, IntType
 
 _STANDARD_TYPE = re.compile(r"(u?)int(8|16|32|64|ptr)_t")
 _C23 = "202000L"  # the least __STDC_VERSION__ of its drafts
-_FIXED_TYPE = re.compile(rb"[^{;/]*(?<!:):\s*\w[\w\s:]*(\{|/)")  # up to the brace, or a comment before it
+_COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_FIXED_TYPE = re.compile(rb"[^{;]*:[\w\s]+\{")
 _LONGEST_ENUM_HEADING = 3  # lines
 
 
@@ -151,17 +152,19 @@ class _UnitScope:
 
     def _gives_its_type(self, enum: Die) -> bool:
         """Whether even the enumerators that would fit an `int` have the enum's own type (C23)."""
-        if not all(Value(die.number(At.CONST_VALUE)).fits for die in enum.children(Tag.ENUMERATOR)):
-            if _widens_whole_enums(self._unit):
-                return True
-        elif enum.number(At.BYTE_SIZE) > 4:
+        all_fit = all(Value(die.number(At.CONST_VALUE)).fits for die in enum.children(Tag.ENUMERATOR))
+        is_needlessly_wide = all_fit and enum.number(At.BYTE_SIZE) > 4
+        if is_needlessly_wide or (not all_fit and _widens_whole_enums(self._unit)):
             return True
         return (enum.type is not None and enum.type.tag == Tag.TYPEDEF) or self._is_written_with_type(enum)
 
     def _is_written_with_type(self, enum: Die) -> bool:
-        """`enum e : unsigned {...}` has the same DWARF as `enum e {...}`, so only the source can tell."""
+        """`enum e : unsigned {...}` has the same DWARF as `enum e {...}`, so only the source can tell.
+
+        Not in C++, where a colon may be an access specifier's: there, both readings must agree.
+        """
         path, line = self._program.file_of(enum), enum.number(At.DECL_LINE)
-        if not path or not line or not os.path.isfile(path):
+        if self._unit.is_cpp or not path or not line or not os.path.isfile(path):
             return False
         try:
             with open(path, "rb") as source:
@@ -169,7 +172,7 @@ class _UnitScope:
         except OSError:
             return False
         column = max(enum.number(At.DECL_COLUMN) - 1, 0)
-        return bool(_FIXED_TYPE.match(text, column))
+        return bool(_FIXED_TYPE.match(_COMMENT.sub(b" ", text[column:])))
 
 
 def _widens_whole_enums(unit: Unit) -> bool:

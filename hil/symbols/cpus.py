@@ -20,9 +20,8 @@ _X86_CALL = re.compile(
 class Cpu(NamedTuple):
     names: Mapping[int, str]  # of the general registers, as `DebugDevice` has them
     preserved: frozenset[str]  # across a call
-    float_registers: Mapping[
-        int, tuple[tuple[str, ...], int]
-    ]  # the device's registers, and the bytes in each
+    # For each DWARF number: the device's registers that make it up, and the bytes in each.
+    float_registers: Mapping[int, tuple[tuple[str, ...], int]]
     stack_pointer: int
     return_column: int
     address_mask: int  # without the Thumb bit, or the bits of pointer authentication
@@ -65,9 +64,11 @@ def follows_call(elf: ElfFile, address: int) -> bool:
         return any(_X86_CALL.match(elf.read(address - size, size)) for size in range(2, 8))
     if elf.machine == "aarch64":
         word = int.from_bytes(elf.read(address - 4, 4), "little")
-        return word >> 26 == 0x25 or word & 0xFEFFF000 == 0xD63F0000
+        return (
+            word >> 26 == 0x25 or word & 0xFEFFF000 == 0xD63F0000
+        )  # bl; blr, with or without authentication
     first, last = (int.from_bytes(elf.read(address - back, 2), "little") for back in (4, 2))
-    return last & 0xFF87 == 0x4780 or (first & 0xF800 == 0xF000 and last & 0xD000 == 0xD000)
+    return last & 0xFF87 == 0x4780 or (first & 0xF800 == 0xF000 and last & 0xD000 == 0xD000)  # blx; bl
 
 
 def rules_at_entry(machine: str) -> FrameRules:
@@ -99,11 +100,8 @@ def rules_from_thumb_prologue(code: bytes) -> FrameRules:
             rules.cfa_offset += 4 * (first & 0x7F)
         elif first & 0xFFBF == 0xED2D:  # vpush
             rules.cfa_offset += 4 * (second & 0xFF)
-        elif first & 0xFE00 == 0xBC00 or first in (
-            0xE8BD,
-            0x4770,
-        ):  # pop, bx lr: what follows is another path
-            break
+        elif first & 0xFE00 == 0xBC00 or first in (0xE8BD, 0x4770):  # pop, pop.w, bx lr
+            break  # what follows is another path
         for register in reversed(range(15)):
             if pushed >> register & 1:
                 rules.cfa_offset += 4

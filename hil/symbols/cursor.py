@@ -39,6 +39,11 @@ def sign_extend(value: int, bits: int) -> int:
     return value - (1 << bits) if value >> (bits - 1) else value
 
 
+def divide_as_c(left: int, right: int) -> int:
+    """Rounding towards zero."""
+    return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
+
+
 class Cursor:
     """A position in a section. It only moves forward, so a loop that reads from it ends."""
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Iterator
 
 from hil.errors import SymbolError
 from hil.symbols.dwarf.constants import At, Tag
@@ -82,21 +80,6 @@ class Places:
 
     def locate(self, pc: int) -> Location:
         return Location(self.function_name(pc), *self.source_line(pc))
-
-    def lines(self) -> Iterator[tuple[int, int, str, int]]:
-        for unit in self._program.info.units:
-            table = self._program.line_table(unit)
-            for sequence in self._program.sequences(unit) if table else ():
-                groups = [
-                    (start, list(rows))
-                    for start, rows in itertools.groupby(sequence.rows, lambda r: r.address)
-                ]
-                for (start, rows), (end, _) in itertools.pairwise([*groups, (sequence.end, [])]):
-                    places = dict.fromkeys(
-                        (r.file, r.line) for r in rows if r.line and (r.is_statement or r is rows[-1])
-                    )
-                    if table and start < end:
-                        yield from ((start, end, table.path(file), line) for file, line in places)
 
     def after_prologue(self, entry: int) -> int:
         """The first address at which the parameters are where DWARF says they are."""

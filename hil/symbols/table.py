@@ -7,7 +7,6 @@ its address; any other name costs the index of all names, which is built once an
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from functools import cached_property
 
 from hil.errors import SymbolError
@@ -197,11 +196,6 @@ class SymbolTable:
         with reading(self.elf, f"'{name}'"):
             for function in found.functions if isinstance(found, Overloads) else (found,):
                 self._functions.check_interceptable(function)
-
-    def lines(self) -> Iterator[tuple[int, int, str, int]]:
-        """(start, end, file, line) for all the code. In optimised code, several lines may share a range."""
-        with reading(self.elf, "its lines"):
-            yield from self.places.lines()
 
 
 def _resolve(name: str, candidates: list[Candidate]) -> _Entity:

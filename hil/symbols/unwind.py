@@ -31,6 +31,10 @@ MOST_FRAMES = 256
 # EXC_RETURN and the exception frame (Armv8-M Architecture Reference Manual, B3.19; Armv7-M is a subset).
 _TO_SECURE_HANDLER, _ON_PSP, _NO_FP_STATE, _DEFAULT_STACKING, _ON_SECURE_STACK = 0x01, 0x04, 0x10, 0x20, 0x40
 _STACKED = ("r0", "r1", "r2", "r3", "r12", "lr", "pc", "xpsr")
+_BASIC_FRAME = struct.Struct("<8I")
+_CALLEE_FRAME = struct.Struct("<8x8I")  # a signature and a reserved word, then r4 to r11
+_FP_FRAME_BYTES = 72  # s0 to s15, FPSCR and one more word
+_SECURE_FP_BYTES = 64  # s16 to s31
 _XPSR_REALIGNED = 1 << 9
 _FPCCR, _FPCCR_TS = 0xE000EF34, 1 << 26
 _LONGEST_SAVE_AREA = 512
@@ -57,9 +61,8 @@ class Frame:
     inlined: bool = False  # into the next frame
     interrupted: bool = False  # the frame before it is an exception handler's
     _activation: Activation | None = field(default=None, repr=False, compare=False)
-    _scopes: tuple[Die, ...] = field(
-        default=(), repr=False, compare=False
-    )  # the function, then its open blocks
+    # The function, then its open blocks.
+    _scopes: tuple[Die, ...] = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:
         name = f"{self.function}()" if self.function else f"{self.pc:#010x}"
@@ -131,15 +134,16 @@ def exception_frame(registers: Mapping[str, int], read: Read) -> dict[str, int]:
     sp = registers[stack]
     interrupted = dict(registers)
     if code & _ON_SECURE_STACK and not (code & _TO_SECURE_HANDLER and code & _DEFAULT_STACKING):
-        interrupted |= zip((f"r{n}" for n in range(4, 12)), struct.unpack("<8x8I", read(sp, 40)), strict=True)
-        sp += 40
-    interrupted |= zip(_STACKED, struct.unpack("<8I", read(sp, 32)), strict=True)
-    sp += 32
+        words = _CALLEE_FRAME.unpack(read(sp, _CALLEE_FRAME.size))
+        interrupted |= zip((f"r{n}" for n in range(4, 12)), words, strict=True)
+        sp += _CALLEE_FRAME.size
+    interrupted |= zip(_STACKED, _BASIC_FRAME.unpack(read(sp, _BASIC_FRAME.size)), strict=True)
+    sp += _BASIC_FRAME.size
     if not code & _NO_FP_STATE:
-        sp += 72
+        sp += _FP_FRAME_BYTES
         with contextlib.suppress(HilError):
             if code & _ON_SECURE_STACK and int.from_bytes(read(_FPCCR, 4), "little") & _FPCCR_TS:
-                sp += 64
+                sp += _SECURE_FP_BYTES
     interrupted["sp"] = sp + (4 if interrupted["xpsr"] & _XPSR_REALIGNED else 0)
     interrupted["xpsr"] &= ~_XPSR_REALIGNED
     if stack == "psp":

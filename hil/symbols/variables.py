@@ -63,11 +63,8 @@ class Variables:
             if isinstance(candidate.outcome, str)
         }
         for symbol in symbols:
-            if (
-                None not in groups
-                if symbol.is_global
-                else not (symbol.address in described or symbol.file in files)
-            ):
+            is_described = symbol.address in described or symbol.file in files
+            if not (None in groups if symbol.is_global else is_described):  # None is the global's group
                 outcome = functools.partial(self.of_symbol, symbol, name)
                 candidates.append(Candidate(symbol.is_global, (symbol.file,) if symbol.file else (), outcome))
         return candidates

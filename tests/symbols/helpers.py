@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
+from hil.symbols.coverable import line_spans
 from hil.symbols.elf import ElfFile
 from hil.symbols.table import SymbolTable
 
@@ -132,3 +133,8 @@ def stored(table, name, signed=False):
     """The initial value of an integer variable."""
     variable = table.lookup(name)
     return int.from_bytes(table.elf.read(variable.address, variable.size), "little", signed=signed)
+
+
+def code_lines(table):
+    """Every stretch of code with its file and line."""
+    return list(line_spans(table.program, lambda path: ["code;"] * 1000))

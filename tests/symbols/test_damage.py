@@ -16,7 +16,7 @@ from hil.symbols.elf import ElfFile
 from hil.symbols.scopes import frame_locals
 from hil.symbols.table import SymbolTable
 from hil.symbols.unwind import frame_asked_for, unwind
-from tests.symbols.helpers import CLANG, GCC, HOST_BUILDS, each, names_table, run, table_of
+from tests.symbols.helpers import CLANG, GCC, HOST_BUILDS, code_lines, each, names_table, run, table_of
 
 ROUNDS = int(os.environ.get("HIL_TEST_DAMAGE_ROUNDS", 100))
 NAMES = [
@@ -66,7 +66,7 @@ def use_everything(path):
     uses = [
         lambda: (elf.chunks, elf.vector_table, elf.symbol_at(8)),
         table.names,
-        lambda: list(table.lines()),
+        lambda: code_lines(table),
     ]
     uses += [lambda name=name: table.lookup(name) for name in NAMES]
     uses += [

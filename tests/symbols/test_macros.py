@@ -112,8 +112,9 @@ def test_macros_have_the_compilers_values(build):
 def test_an_enumerator_has_its_enums_fixed_type():
     enums = """enum plain { PLAIN = 1 } plain; /* not: unsigned { */
 enum named : uint32_t { NAMED = 1 } named;
-typedef enum
-    : unsigned int
+typedef enum /* {; */
+    : // a register's width
+    unsigned int
 { WRITTEN = 1 } written_t;
 written_t written;
 enum : long long { WIDE = 1 } wide;

@@ -11,6 +11,7 @@ from tests.symbols.helpers import (
     FIXTURES,
     GCC,
     HOST_BUILDS,
+    code_lines,
     each,
     line_of,
     names_table,
@@ -66,7 +67,7 @@ def test_dropped_code_has_no_lines(build):
     for where in (at("dropped body"), "never_called"):
         with pytest.raises(SymbolError, match="dropped|has no function"):
             table.breakpoints(where)
-    lines = {line for _, _, file, line in table.lines() if file == str(FIXTURES / "names.c")}
+    lines = {span.line for span in code_lines(table) if span.file == str(FIXTURES / "names.c")}
     assert line_of("names.c", "add body") in lines and line_of("names.c", "dropped body") not in lines
 
 
@@ -132,7 +133,7 @@ def test_an_unoptimised_function_stops_after_its_prologue_whatever_other_flags_s
 def test_inside_an_instruction_the_line_is_addr2lines(build):
     """That is where a caller's frame is looked up."""
     table = table_of(build, ("stacks.c",)) if build.is_arm else names_table(build)
-    inside = sorted({start + 1 for start, end, _, _ in table.lines() if start + 1 < end})
+    inside = sorted({span.start + 1 for span in code_lines(table) if span.start + 1 < span.end})
     tool = "arm-none-eabi-addr2line" if build.is_arm else "x86_64-linux-gnu-addr2line"
     theirs = run(tool, "-e", table.elf.path, *map(hex, inside)).splitlines()
     assert len(inside) > 20

@@ -27,12 +27,9 @@ class Tag:
     VOLATILE = 0x35
     RESTRICT = 0x37
     NAMESPACE = 0x39
-    UNSPECIFIED_TYPE = 0x3B
     RVALUE_REFERENCE = 0x42
     ATOMIC = 0x47
-    CALL_SITE = 0x48
     GNU_PARAMETER_PACK = 0x4108
-    GNU_CALL_SITE = 0x4109
 
 
 RECORD_TAGS = frozenset({Tag.STRUCTURE, Tag.CLASS, Tag.UNION})
@@ -41,7 +38,6 @@ QUALIFIER_TAGS = frozenset({Tag.CONST, Tag.VOLATILE, Tag.RESTRICT, Tag.ATOMIC})
 
 
 class At:
-    SIBLING = 0x01
     LOCATION = 0x02
     NAME = 0x03
     BYTE_SIZE = 0x0B
@@ -89,7 +85,6 @@ class At:
     DWO_NAME = 0x76
     MACROS = 0x79
     CALL_ALL_CALLS = 0x7A
-    CALL_ORIGIN = 0x7F
     ALIGNMENT = 0x88
     EXPORT_SYMBOLS = 0x89
     DELETED = 0x8A
@@ -153,7 +148,6 @@ class Convention:
     NORMAL = 1
     NOCALL = 3
     PASS_BY_REFERENCE = 4
-    PASS_BY_VALUE = 5
 
 
 C_LANGUAGES = frozenset({0x01, 0x02, 0x0C, 0x10, 0x1D, 0x2C, 0x3E})

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
-from hil.symbols.cursor import ByteOrder, Cursor, sign_extend
+from hil.symbols.cursor import ByteOrder, Cursor, divide_as_c, sign_extend
 from hil.symbols.dwarf.constants import At
 from hil.symbols.dwarf.units import Die, Unit
 
@@ -30,7 +30,7 @@ _UNARY: dict[int, Callable[[int], int]] = {0x19: abs, 0x1F: operator.neg, 0x20: 
 # On signed operands.
 _BINARY: dict[int, Callable[[int, int], int]] = {
     0x1A: operator.and_,
-    0x1B: lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
+    0x1B: divide_as_c,
     0x1C: operator.sub,
     0x1E: operator.mul,
     0x21: operator.or_,
@@ -186,6 +186,17 @@ def static_address(variable: Die) -> int | None:
             return None
         address += offset if address else 0
     return address
+
+
+def is_static_location(location: bytes, address_size: int) -> bool:
+    """A plain address. An automatic pointer to a global starts alike, but ends in DW_OP_stack_value."""
+    if not location:
+        return False
+    if location[0] == _ADDR:
+        return len(location) == 1 + address_size or location[-1] != _STACK_VALUE
+    if location[0] == _ADDRX:
+        return location[-1] != _STACK_VALUE
+    return len(location) > address_size and location[-1] in (_FORM_TLS_ADDRESS, _GNU_PUSH_TLS_ADDRESS)
 
 
 def is_thread_local(variable: Die) -> bool:

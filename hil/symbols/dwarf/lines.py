@@ -11,10 +11,8 @@ from hil.symbols.dwarf.forms import read_raw, widths_of
 from hil.symbols.dwarf.paths import join_path, path_matches
 from hil.symbols.dwarf.units import Unit
 
-_COPY, _ADVANCE_PC, _ADVANCE_LINE, _SET_FILE, _, _NEGATE_STMT, _, _CONST_ADD_PC, _FIXED_ADVANCE_PC = range(
-    1, 10
-)
-_SET_PROLOGUE_END = 10
+_COPY, _ADVANCE_PC, _ADVANCE_LINE, _SET_FILE = 1, 2, 3, 4
+_NEGATE_STMT, _CONST_ADD_PC, _FIXED_ADVANCE_PC, _SET_PROLOGUE_END = 6, 8, 9, 10
 _END_SEQUENCE, _SET_ADDRESS = 1, 2
 _PATH, _DIRECTORY = 1, 2
 

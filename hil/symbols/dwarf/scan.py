@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from hil.symbols.dwarf.constants import RECORD_TAGS, At, Tag
+from hil.symbols.dwarf.expression import is_static_location
 from hil.symbols.dwarf.forms import Abbreviation, skip
 from hil.symbols.dwarf.units import Unit
 
@@ -23,8 +24,6 @@ ENUMERATOR = "e"
 MACRO = "m"
 
 _SCOPE = "scope"  # named for the sake of what is inside it, or of those that refer to it
-_OP_ADDR, _OP_ADDRX = b"\x03", b"\xa1"
-_OP_TLS = (b"\xe0", b"\x9b")
 
 
 @dataclass
@@ -125,16 +124,7 @@ def _note_local(
         outline.entries.append((INLINED, function, unit.peek(abbreviation, fields, At.ABSTRACT_ORIGIN)))
     elif kind == VARIABLE and At.LOCATION in forms:
         location = unit.peek(abbreviation, fields, At.LOCATION)
-        if isinstance(location, bytes) and _is_static(location, unit.format.address_size):
+        if isinstance(location, bytes) and is_static_location(location, unit.format.address_size):
             outline.names[offset] = unit.die(offset).name or ""
             outline.entries.append((LOCAL_STATIC, offset, offset))
             outline.owners[offset] = function
-
-
-def _is_static(location: bytes, address_size: int) -> bool:
-    """A plain address. An automatic pointer to a global starts alike, but ends in DW_OP_stack_value."""
-    if location.startswith(_OP_ADDR):
-        return len(location) == 1 + address_size or not location.endswith(b"\x9f")
-    if location.startswith(_OP_ADDRX):
-        return not location.endswith(b"\x9f")
-    return len(location) > address_size and location.endswith(_OP_TLS)
