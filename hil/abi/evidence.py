@@ -12,7 +12,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol
 
 from hil.abi.classify import refuse
-from hil.abi.layout import same_type
+from hil.abi.layout import parts, same_type
 from hil.abi.plan import CallPlan
 from hil.abi.readings import Reading
 from hil.symbols.types import CType, FunctionType, Sighting, StructType
@@ -30,7 +30,7 @@ def settled_plan(planner: Planner, function: FunctionType) -> CallPlan:
     """Raises Unsupported where the evidence fits several plans equally well, or a probe fits none."""
     types = (function.result, *(parameter.type for parameter in function.parameters))
     structs = (ctype for ctype in types if isinstance(ctype, StructType))
-    choices = {struct: sorted(planner.readings(struct)) for struct in structs}
+    choices = {struct: planner.readings(struct) for struct in structs}
     first: dict[CType, Reading] = {struct: readings[0] for struct, readings in choices.items()}
     plan = planner.lay_out(function, first)
     others = ({struct: reading} for struct, readings in choices.items() for reading in readings[1:])
@@ -49,7 +49,7 @@ def _as_probed(
     """The readings that agree with the compiler."""
     for probe in struct.load_probes(variadic) if len(readings) > 1 else ():
         twin = probe.parameters[-2].type
-        if same_type(struct, twin):  # or else the source has changed
+        if any(same_type(struct, part) for part in parts(twin)):  # or else the source has changed
             seen = probe.load_sightings()
             plans = {reading: planner.lay_out(probe, {twin: reading}) for reading in readings}
             readings = [reading for reading in readings if not _misses(planner, plans[reading], seen)]
@@ -69,14 +69,14 @@ def _best_plan(
     if not unsettled:
         return plan
     seen = function.load_sightings()
-    suspects = [struct for struct in unsettled if choices[struct][0].surprise == choices[struct][1].surprise]
+    suspects = [struct for struct in unsettled if not _has_one_likely(choices[struct])]
     if not suspects and not _misses(planner, plan, seen):
         return plan
     if math.prod(map(len, choices.values())) <= _MOST_COMBINATIONS:
         ranked: dict[tuple[int, int], list[CallPlan]] = {}
         for readings in itertools.product(*choices.values()):
             plan = plan_for(readings)
-            surprises = sum(reading.surprise for reading in readings)
+            surprises = sum(not reading.is_likely for reading in readings)
             ranked.setdefault((_misses(planner, plan, seen), surprises), []).append(plan)
         best = ranked[min(ranked)]
         if len(set(map(_places, best))) == 1:
@@ -85,6 +85,11 @@ def _best_plan(
         (suspects or unsettled)[0],
         "its place depends on packing, alignment or unnamed bit-fields that the debug information leaves out",
     )
+
+
+def _has_one_likely(readings: list[Reading]) -> bool:
+    """And is it the first?"""
+    return readings[0].is_likely and not any(reading.is_likely for reading in readings[1:])
 
 
 def _places(plan: CallPlan) -> Hashable:

@@ -41,6 +41,8 @@ from hil.symbols.types import (
     StructType,
 )
 
+_MOST_ELEMENTS_SHOWN = 32  # of an array in a record's repr
+
 OnPointer = Callable[[PointerType, Any, str, int], int]
 MakePointer = Callable[[int, PointerType], Any]
 
@@ -281,7 +283,9 @@ class Record:
             value = self[name]
         except Unsupported:
             return "..."
-        return np.array2string(value, separator=", ") if isinstance(value, np.ndarray) else repr(value)
+        if not isinstance(value, np.ndarray):
+            return repr(value)
+        return " ".join(np.array2string(value, separator=", ", threshold=_MOST_ELEMENTS_SHOWN).split())
 
 
 @functools.lru_cache(maxsize=1024)

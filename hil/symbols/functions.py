@@ -274,6 +274,8 @@ def _lacks_types(function: Die) -> bool:
     unit = function.first_origin.unit
     if unit.is_assembly or re.search(r" -g(gdb)?1\b", unit.producer):
         return True
+    if unit.is_rust:  # as does -C debuginfo=1, with a place in the source
+        return next(unit.root.descendants(Tag.BASE_TYPE), None) is None
     # A full description has a place in the source; Clang's line tables do not.
     return function.inherited(At.DECL_LINE) is None
 

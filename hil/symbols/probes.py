@@ -15,7 +15,7 @@ from hil.symbols.dwarf.constants import RECORD_TAGS, At, Tag
 from hil.symbols.dwarf.units import Die, Unit
 from hil.symbols.elf import ElfFile
 from hil.symbols.guard import reading
-from hil.symbols.layout import peeled
+from hil.symbols.layout import passed_by_reference, peeled
 from hil.symbols.program import Program
 from hil.symbols.sightings import sightings
 from hil.symbols.typereader import KEYWORDS, TypeReader, declared_parameters
@@ -24,9 +24,9 @@ from hil.symbols.types import FunctionType
 #: Compiles the source of a given path with text after it, to a linked file. None if it cannot.
 Recompile = Callable[[str, str], Path | None]
 
-# What comes before the struct. The first leaves an odd register next. The second uses up the registers of
-# every convention, and leaves an odd stack word next.
-_LEADS = (["long"], ["double"] * 8 + ["long"] * 9)
+# What comes before the struct.
+_TO_AN_ODD_REGISTER = ["long"]
+_TO_AN_ODD_STACK_WORD = ["double"] * 8 + ["long"] * 9  # in every convention
 
 
 class _ProbeFile:
@@ -34,13 +34,14 @@ class _ProbeFile:
         self._program = Program(ElfFile(path))
         self._types = TypeReader(self._program)
 
-    def read(self, name: str) -> FunctionType:
-        program, types = self._program, self._types
-        entry = program.elf.code_address(program.elf.symbols_named(name)[0].address)
-        die = program.functions_at(entry)[0]
-        return replace(
-            types.function(die), load_sightings=functools.partial(sightings, program, types, die, entry)
-        )
+    def probes_of(self, record: Die) -> tuple[FunctionType, ...]:
+        elf = self._program.elf
+        return tuple(self._read(elf.code_address(s.address)) for s in elf.symbols_starting(_prefix(record)))
+
+    def _read(self, entry: int) -> FunctionType:
+        die = self._program.functions_at(entry)[0]
+        load = functools.partial(sightings, self._program, self._types, die, entry)
+        return replace(self._types.function(die), load_sightings=load)
 
 
 class Probes:
@@ -51,26 +52,26 @@ class Probes:
         self._asked: set[tuple[Unit, bool]] = set()
 
     def of(self, record: Die, variadic: bool) -> tuple[FunctionType, ...]:
-        """The struct is each one's last parameter but one. There are none if the compiler cannot be asked."""
+        """Each one's last parameter but one is the struct, or holds it. Empty if there is no source."""
         if self._recompile is None:
             return ()
         unit = record.unit
         with reading(self._program.elf, "a struct that is passed by value"):
             if (unit, variadic) not in self._asked:  # one compilation serves the whole file
+                self._make(self._recompile, unit, [record, *_passed_by_value(unit, variadic)], variadic)
                 self._asked.add((unit, variadic))
-                self._make(unit, [record, *_passed_by_value(unit, variadic)], variadic)
             if (record, variadic) not in self._files:
-                self._files[record, variadic] = None
-                self._make(unit, [record], variadic)
-            if file := self._files[record, variadic]:
-                return tuple(map(file.read, _names(record)))
-        return ()
+                self._make(self._recompile, unit, [record], variadic)
+            file = self._files.setdefault((record, variadic), None)
+            return file.probes_of(record) if file else ()
 
-    def _make(self, unit: Unit, records: Iterable[Die], variadic: bool) -> None:
+    def _make(self, recompile: Recompile, unit: Unit, records: Iterable[Die], variadic: bool) -> None:
         spellings = self._spellings(unit)
         wanted = [record for record in dict.fromkeys(records) if record in spellings]
-        text = "".join(_definitions(record, spellings[record], variadic) for record in wanted)
-        if wanted and self._recompile and (path := self._recompile(unit.full_path, text)):
+        text = "".join(
+            line for record in wanted for line in self._source(record, spellings[record], variadic)
+        )
+        if wanted and (path := recompile(unit.full_path, text)):
             file = _ProbeFile(path)
             self._files |= {(record, variadic): file for record in wanted}
 
@@ -87,26 +88,29 @@ class Probes:
                     spellings.setdefault(record, name)
         return spellings
 
+    def _source(self, record: Die, spelling: str, variadic: bool) -> Iterator[str]:
+        prefix = _prefix(record)
+        signatures = [[*_TO_AN_ODD_REGISTER, spelling], [*_TO_AN_ODD_STACK_WORD, spelling]]
+        if self._program.elf.machine == "x86_64" and 8 < record.number(At.BYTE_SIZE) <= 16:
+            # With a word over the first eightbyte, the count of registers tells the class of the second.
+            yield f"union {prefix} {{ {spelling} hil_value; long hil_word; }};\n"
+            signatures.append([f"union {prefix}"])
+        linkage = 'extern "C" ' if record.unit.is_cpp else ""
+        for number, types in enumerate(signatures):
+            parameters = [f"{ctype} hil_{index}" for index, ctype in enumerate(types)]
+            listed = ", ".join([*parameters, "long hil_last", *["..."] * variadic])
+            yield f"{linkage}__attribute__((used)) long {prefix}{number}({listed}) {{ return hil_last; }}\n"
+
+
+def _prefix(record: Die) -> str:
+    return f"hil_probe_{record.offset}_"
+
 
 def _passed_by_value(unit: Unit, variadic: bool) -> Iterator[Die]:
     """The structs that the unit's functions take or return. Extra arguments show only as variables."""
+    tags = (Tag.PARAMETER, Tag.VARIABLE) if variadic else (Tag.PARAMETER,)
     for function in unit.root.descendants(Tag.SUBPROGRAM, Tag.SUBROUTINE_TYPE):
         if declared_parameters(function)[1] == variadic:
-            users = function.descendants(Tag.PARAMETER, *[Tag.VARIABLE] * variadic)
-            for record in (peeled(die.type) for die in (function, *users)):
-                if record and record.tag in RECORD_TAGS and At.DECLARATION not in record:
-                    yield record
-
-
-def _names(record: Die) -> list[str]:
-    return [f"hil_probe_{record.offset}_{index}" for index in range(len(_LEADS))]
-
-
-def _definitions(record: Die, spelling: str, variadic: bool) -> str:
-    linkage = 'extern "C" ' if record.unit.is_cpp else ""
-    lines = []
-    for name, lead in zip(_names(record), _LEADS, strict=True):
-        parameters = ", ".join(f"{ctype} hil_{index}" for index, ctype in enumerate([*lead, spelling]))
-        head = f"{linkage}__attribute__((used)) long {name}({parameters}, long hil_last{', ...' * variadic})"
-        lines.append(f"{head} {{ return hil_last; }}\n")
-    return "".join(lines)
+            types = (peeled(die.type) for die in (function, *function.descendants(*tags)))
+            records = (die for die in types if die and die.tag in RECORD_TAGS and At.DECLARATION not in die)
+            yield from (record for record in records if not (unit.is_cpp and passed_by_reference(record)))

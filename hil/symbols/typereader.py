@@ -254,7 +254,9 @@ class TypeReader:
                 if start is None:
                     continue
                 bit_size = die.number(At.BIT_SIZE) if At.BIT_SIZE in die else None
-                if not 0 <= start <= 8 * record.number(At.BYTE_SIZE) - (bit_size or 0):
+                # An empty base class, or one whose padding is reused, may overhang.
+                bits = 0 if isinstance(ctype, StructType) and die.unit.is_cpp else bit_size or 8 * ctype.size
+                if not 0 <= start <= 8 * record.number(At.BYTE_SIZE) - bits:
                     raise ValueError(f"member {die.name} lies outside it")
                 member = Member(die.name, ctype, start // 8, start % 8, bit_size)
                 members.append(_after(members[-1], member) if members and record.tag != Tag.UNION else member)

@@ -285,6 +285,13 @@ def test_a_typedefs_name_does_not_change_its_format(tmp_path):
     assert put(c("dbfs_t"), -6.0) == struct.pack("<f", -6.0)
 
 
+def test_a_records_repr_is_one_short_line(tmp_path):
+    (tmp_path / "log.c").write_text("struct log { char text[256]; short grid[2][2]; } log;")
+    c = types_in(link(COMPILERS["arm"], [tmp_path / "log.c"], tmp_path / "log.elf"))
+    shown = "(struct log){'text': [0, 0, 0, ..., 0, 0, 0], 'grid': [[0, 0], [0, 0]]}"
+    assert repr(get(c("struct log"), bytes(264))) == shown
+
+
 def test_a_message_can_quote_any_integer():
     with pytest.raises(ArgumentError, match="integer of 16610 bits"):
         put(plain("float"), [10**5000])
