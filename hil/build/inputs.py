@@ -93,15 +93,20 @@ def changed_since(name: str, start_ns: int) -> bool:
     path, _, aspect = name.partition(_SEPARATOR)
     try:
         status = os.stat(path)
-        changed_ns = status.st_ctime_ns
-        slack_ns = _COARSE_TICK_NS if _is_coarse(changed_ns) else 0
-        if not start_ns - slack_ns < changed_ns <= time.time_ns():
+        # On Windows, ctime is the time of creation.
+        if not any(_may_be_after(time_ns, start_ns) for time_ns in (status.st_ctime_ns, status.st_mtime_ns)):
             return False
         if aspect in ("", _PROGRAM):
             return stat.S_ISREG(status.st_mode)
         return any(changed_since(os.path.join(path, file), start_ns) for file in _listing(path, aspect))
     except (OSError, ValueError):
         return False
+
+
+def _may_be_after(time_ns: int, start_ns: int) -> bool:
+    """A time in the future is another machine's, and says nothing."""
+    slack_ns = _COARSE_TICK_NS if _is_coarse(time_ns) else 0
+    return start_ns - slack_ns < time_ns <= time.time_ns()
 
 
 def _is_coarse(time_ns: int) -> bool:

@@ -1,7 +1,8 @@
 """Builds of the runtime, made ahead for a runner that has no cross compiler.
 
-A file's name says all that it depends on: the CPU, its two addresses and the runtime's sources. So one folder
-can serve many targets and firmware files, and a build from another version of hil is never picked up.
+A file's name says all that it depends on: the CPU, its two addresses, and the runtime's sources, flags and
+script. So one folder can serve many targets and firmware files, and a build from another version of hil is
+never picked up.
 """
 
 from __future__ import annotations
@@ -14,13 +15,11 @@ from pathlib import Path
 from hil._cache import write_atomically
 from hil.build.compiling import RUNTIME
 from hil.build.inputs import digest_of
-from hil.build.runtime import FIT_ADVICE, link_runtime, runtime_sources
-from hil.build.scripts import check_fit
+from hil.build.runtime import FIT_ADVICE, link_runtime, runtime_flags, runtime_sources
+from hil.build.scripts import check_fit, host_script, runtime_script
 from hil.build.toolchain import find_toolchain
 from hil.errors import BuildError
 from hil.target.model import Region, Target
-
-_FORMAT = 1
 
 
 def prepare(target: Target, places: Iterable[tuple[Region, Region]], folder: Path) -> list[Path]:
@@ -67,5 +66,7 @@ def _check(file: Path, code: Region, data: Region | None) -> None:
 
 def _file_name(target: Target, code: Region, data: Region) -> str:
     files = [*runtime_sources(), *sorted(RUNTIME.glob("*.h")), *sorted(RUNTIME.glob("include/*.h"))]
-    version = hashlib.sha256(ascii((_FORMAT, [digest_of(file) for file in files])).encode()).hexdigest()[:12]
+    flags = [flag.replace(str(RUNTIME), "") for flag in runtime_flags(target)]
+    script = runtime_script(code, data) if target.is_cortex_m else host_script({})
+    version = hashlib.sha256(ascii((flags, script, list(map(digest_of, files)))).encode()).hexdigest()[:12]
     return f"runtime-{target.cpu}-{code.origin:08x}-{data.origin:08x}-{version}.elf"

@@ -153,5 +153,6 @@ def check_fit(what: str, ends: Mapping[str, int], code: Region, data: Region | N
 def _heap_size(target: Target, data: Region, usual: int) -> str:
     """Unless it was asked for, the heap leaves half of the free RAM to buffers."""
     if target.build.heap is not None:
-        return str(target.build.heap)
+        # The linker's addresses wrap around, and then a heap that is far too large would seem to fit.
+        return str(min(target.build.heap, max(data.size, (1 << 32) - data.end - PAGE)))
     return f"MIN({usual}, ABSOLUTE({data.end:#x}) - MIN(ABSOLUTE(.), ABSOLUTE({data.end:#x})) >> 1)"

@@ -35,9 +35,11 @@ _TOOL_VARIABLES = (
     "CCC_OVERRIDE_OPTIONS",
 )
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc", "mise")  # programs that pose as compilers
+#: Not in an indented line, which quotes the source.
 _CANNOT_WRITE = re.compile(
-    r"No space left on device|Disk quota exceeded|File too large|File size limit exceeded"
-    r"|(Cannot create|unable to make) temporary file|Read-only file system"
+    r"^(?!\s).*?(No space left on device|Disk quota exceeded|File too large|File size limit exceeded"
+    r"|(?:Cannot create|unable to make) temporary file|Read-only file system)",
+    re.MULTILINE,
 )
 _DIED = re.compile(r"signal terminated program|terminated with signal|out of memory|memory exhausted")
 
@@ -137,7 +139,7 @@ def run(command: Sequence[str | Path], what: str, cwd: str | None = None) -> Out
 def _failure(what: str, status: int, messages: str) -> BuildError:
     if problem := _CANNOT_WRITE.search(messages):
         return BuildAborted(
-            f"{what} failed: {problem[0]}. Make room in the build cache and the temporary folder, "
+            f"{what} failed: {problem[1]}. Make room in the build cache and the temporary folder, "
             "or set HIL_CACHE_DIR and TMPDIR to other folders"
         )
     kind = BuildAborted if status < 0 or _DIED.search(messages) else BuildError

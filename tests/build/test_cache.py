@@ -165,6 +165,8 @@ def test_a_compiler_that_cannot_write_is_told_from_one_that_finds_fault(tmp_path
     compiler.chmod(0o755)
     with pytest.raises(BuildError, match="No space left on device.*HIL_CACHE_DIR"):
         build(target_named("host", compiler=str(compiler)), write(tmp_path, "int v;"))
+    with pytest.raises(BuildError, match="main.c:1.*error"):
+        build(target_named("host"), write(tmp_path, 'int v[] = "No space left on device";'))
 
 
 def test_concurrent_cold_builds_agree(project, cache):

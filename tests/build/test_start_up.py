@@ -258,3 +258,9 @@ def test_a_pico_image_starts_with_a_second_stage_that_the_boot_rom_accepts(tmp_p
     assert cpu.reg_read(unicorn.arm_const.UC_ARM_REG_PC) == elf.entry & ~1
     written = [int.from_bytes(cpu.mem_read(at, 4), "little") for at in (0x18000008, 0x180000F4, 0xE000ED08)]
     assert written == [1, 0x03000218, elf.vector_table]
+
+
+def test_a_heap_as_large_as_the_address_space_does_not_fit(tmp_path):
+    files = write(tmp_path, "#include <stdlib.h>\nvoid *get(void) { return malloc(1); }")
+    with pytest.raises(BuildError, match="does not fit.*build.heap"):
+        build(target_named(M3, heap=1 << 32), files)
