@@ -12,12 +12,12 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from hil._cache import cache_dir, load_entry, save_entry
 from hil.errors import TargetError
 
-_FORMAT = 1  # of a cached Event
+_FORMAT = 2  # of a cached Event
 _USUAL_MISTAKES = {
     rb"^ *\t": "indent with spaces, not tabs",
     rb"(^ *|:)\xc2\xa0": "replace the no-break space with a plain one",
@@ -26,6 +26,15 @@ _USUAL_MISTAKES = {
 }
 
 Kind = Literal["scalar", "alias", "list", "mapping", "end"]
+# By name, since libyaml keeps to the classes of the first import, and pytester imports modules afresh.
+_KINDS: dict[str, Kind] = {
+    "ScalarEvent": "scalar",
+    "AliasEvent": "alias",
+    "SequenceStartEvent": "list",
+    "MappingStartEvent": "mapping",
+    "SequenceEndEvent": "end",
+    "MappingEndEvent": "end",
+}
 
 
 class Event(NamedTuple):
@@ -56,22 +65,13 @@ def read_events(path: Path, data: bytes) -> Iterator[Event]:
 def _parse(path: Path, data: bytes) -> Iterator[Event]:
     import yaml
 
-    kinds: dict[type, Kind] = {
-        yaml.ScalarEvent: "scalar",
-        yaml.AliasEvent: "alias",
-        yaml.SequenceStartEvent: "list",
-        yaml.MappingStartEvent: "mapping",
-        yaml.SequenceEndEvent: "end",
-        yaml.MappingEndEvent: "end",
-    }
     try:
         # libyaml is faster, and accepts the tabs that YAML allows between tokens.
         for event in yaml.parse(data, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
-            if (kind := kinds.get(type(event))) and event.start_mark:
+            if (kind := _KINDS.get(type(event).__name__)) and event.start_mark:
                 anchor, tag = getattr(event, "anchor", None), getattr(event, "tag", None)
-                value, plain = (
-                    (event.value, event.implicit[0]) if isinstance(event, yaml.ScalarEvent) else ("", False)
-                )
+                value = getattr(event, "value", "")
+                plain = kind == "scalar" and cast(yaml.ScalarEvent, event).implicit[0]
                 yield Event(kind, event.start_mark.line + 1, anchor, tag, value, plain)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1

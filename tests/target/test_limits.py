@@ -2,6 +2,8 @@ import contextlib
 import os
 import random
 import re
+import sys
+from unittest import mock
 
 import pytest
 
@@ -78,6 +80,15 @@ def test_a_built_in_target_needs_no_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tmp_path.rmdir()
     assert find_target("qemu-cortex-m3").cpu == "cortex-m3"
+
+
+def test_pyyaml_may_be_imported_a_second_time(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HIL_CACHE_DIR", str(tmp_path))
+    load(M3)
+    with mock.patch.dict(sys.modules):
+        for name in [name for name in sys.modules if name.partition(".")[0] == "yaml"]:
+            del sys.modules[name]
+        assert load(M3 + "description: again").description == "again"
 
 
 def test_a_pipe_is_not_opened(tmp_path):
