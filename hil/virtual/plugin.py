@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from hil.virtual.client import VirtualBoard
 
 
-class _Endpoints(Interface):  # type: ignore[misc]
+class Endpoints(Interface):  # type: ignore[misc]
     def __init__(self, board: VirtualBoard) -> None:
         super().__init__()
         self.vendor_name, self.product_name = protocol.VENDOR, protocol.PRODUCT
@@ -112,7 +112,7 @@ class VirtualProbe(CMSISDAPProbe):  # type: ignore[misc]
 
         if __package__ not in serial.protocol_handler_packages:
             serial.protocol_handler_packages.append(__package__)  # for hilvirtual:// URLs
-        return cls(DAPAccess(None, interface=_Endpoints(board)))
+        return cls(DAPAccess(None, interface=Endpoints(board)))
 
 
 class VirtualProbePlugin(Plugin):  # type: ignore[misc]

@@ -21,24 +21,6 @@ NOWHERE = 0x70000000
 LAST_FP_COMP, ICSR, PENDSVSET = 0xE000201C, 0xE000ED04, 1 << 28
 
 
-@pytest.fixture(scope="module")
-def board():
-    with running_board() as board:
-        yield board
-
-
-@pytest.fixture
-def backend(board):
-    board.repair()
-    with PyocdDevice(target_on(board)) as backend:
-        yield backend
-
-
-@pytest.fixture
-def bare(backend):
-    return Bare(backend)
-
-
 def test_memory_of_any_alignment_and_length(backend):
     rng = random.Random(3)
     start, model = RAM + 0xE00, bytearray(rng.randbytes(0x1400))

@@ -3,8 +3,7 @@
 import pytest
 
 from hil.backends import cortex_m
-from hil.backends.pyocd import PyocdDevice
-from tests.boards.helpers import RAM, Bare, running_board, target_on
+from tests.boards.helpers import RAM, Bare
 
 CCR, CCSIDR, CSSELR, ICIALLU, DCCIMVAC, DCCISW = (
     0xE000E000 + n for n in (0xD14, 0xD80, 0xD84, 0xF50, 0xF70, 0xF74)
@@ -46,17 +45,9 @@ class Cached:
             self._port.write_memory_block8(line, self.dirty.pop(line))
 
 
-@pytest.fixture(scope="module")
-def board():
-    with running_board() as board:
-        yield board
-
-
-@pytest.fixture
-def backend(board, monkeypatch):
+@pytest.fixture(autouse=True)
+def _with_caches(monkeypatch):
     monkeypatch.setattr(cortex_m, "CACHED_CPUS", ("cortex-m4",))
-    with PyocdDevice(target_on(board)) as backend:
-        yield backend
 
 
 @pytest.fixture

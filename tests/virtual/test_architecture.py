@@ -7,7 +7,6 @@ import pytest
 from hil.backends.base import Reason
 from hil.backends.registry import open_backend
 from hil.target.lookup import find_target
-from tests.boards.helpers import Bare
 
 CFSR, HFSR, MMFAR, BFAR = 0xE000ED28, 0xE000ED2C, 0xE000ED34, 0xE000ED38
 HARD_FAULT, MEM_MANAGE, BUS_FAULT, USAGE_FAULT = 3, 4, 5, 6
@@ -20,11 +19,6 @@ NO_ACCESS, PRIVILEGED, FULL, READ_ONLY, XN = 0, 1 << 24, 3 << 24, 6 << 24, 1 << 
 def backend(request):
     with open_backend(find_target(request.param)) as backend:
         yield backend
-
-
-@pytest.fixture
-def bare(backend):
-    return Bare(backend)
 
 
 def region(size, access):

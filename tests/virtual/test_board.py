@@ -20,23 +20,10 @@ from hil.target.lookup import find_target
 from hil.virtual.chip import Chip
 from hil.virtual.client import VirtualBoard, find_board
 from hil.virtual.probe import Probe
-from tests.boards.helpers import RAM, TIMEOUT_S, Bare, counting, running_board, target_on
+from tests.boards.helpers import RAM, TIMEOUT_S, Bare, counting, target_on
 
 NVMC_CONFIG, NVMC_ERASEPAGE, APPROTECT = 0x4001E504, 0x4001E508, 0x10001208
 DWT_CYCCNT = 0xE0001004
-
-
-@pytest.fixture(scope="module")
-def board():
-    with running_board() as board:
-        yield board
-
-
-@pytest.fixture
-def bare(board):
-    board.repair()
-    with PyocdDevice(target_on(board)) as backend:
-        yield Bare(backend)
 
 
 def python(*arguments, check=True):
