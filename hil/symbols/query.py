@@ -13,6 +13,7 @@ from hil.symbols.entities import Constant, Function, Variable
 
 _FILE_PREFIX = re.compile(r"(.*[^:]):(?!:)(.*)", re.DOTALL)
 _MOST_LISTED = 8
+_MOST_COMPARED = 1000  # names that difflib is given, since it is slow
 
 
 class Query(NamedTuple):
@@ -103,18 +104,21 @@ def listing(items: Iterable[str]) -> str:
     return ", ".join(distinct[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Sequence[str]) -> str:
     """The end of a message that offers near names, if there are any."""
     wanted = name.lower()
-    pairs = {wanted[i : i + 2] for i in range(len(wanted) - 1)}
-    same, near = [], []
-    for other in known:
-        lower = other.lower()
-        if wanted in (lower, lower.partition("<")[0]) or lower.endswith("::" + wanted):
-            same.append(other)
-        elif abs(len(lower) - len(wanted)) <= 2 + len(wanted) // 3:
-            near.append(other)
-    if len(near) > 1000:  # difflib takes too long over a large program
-        near = sorted(near, key=lambda other: -sum(map(other.lower().__contains__, pairs)))[:1000]
+    slack = 2 + len(wanted) // 3
+    lengths = range(len(wanted) - slack, len(wanted) + slack + 1)
+    same = [other for other in known if wanted in other.lower() and _is_spelling_of(wanted, other.lower())]
+    near = [other for other in known if len(other) in lengths]
+    if len(near) > _MOST_COMPARED:
+        pairs = {wanted[i : i + 2] for i in range(len(wanted) - 1)}
+        near.sort(key=lambda other: -sum(map(other.lower().__contains__, pairs)))
+        del near[_MOST_COMPARED:]
     found = [other for other in same + difflib.get_close_matches(name, near, cutoff=0.7) if other != name]
     return f"; did you mean {' or '.join(map(repr, list(dict.fromkeys(found))[:3]))}?" if found else ""
+
+
+def _is_spelling_of(name: str, other: str) -> bool:
+    """The same but for a namespace or template arguments."""
+    return name in (other, other.partition("<")[0]) or other.endswith("::" + name)
