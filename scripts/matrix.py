@@ -21,7 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-USERS_EXTRAS = [extra for extra in PROJECT["optional-dependencies"] if extra != "dev"]
+USERS_EXTRAS = [extra for extra in PROJECT["optional-dependencies"] if extra not in ("test", "dev")]
 OLDEST_MINOR = int(PROJECT["requires-python"].rpartition(".")[2])
 MINORS = range(OLDEST_MINOR, OLDEST_MINOR + 10)
 
@@ -99,7 +99,7 @@ def run_sample(environment: Environment) -> int:
 
 def run_in_full(environment: Environment, arguments: list[str]) -> int:
     print(f"\n{environment.name}", flush=True)
-    environment.install(["--editable=.[dev]"], extras=USERS_EXTRAS)
+    environment.install(["--editable=.[test]"], extras=USERS_EXTRAS)
     return subprocess.run([environment.python, "-m", "pytest", *arguments], cwd=ROOT).returncode
 
 

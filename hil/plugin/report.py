@@ -23,8 +23,6 @@ from hil.plugin.selection import selection, uses_target
 if TYPE_CHECKING:
     from hil.checks.page import Result
 
-_SWEEPS = pytest.StashKey[list[Sweep]]()
-
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("hil").addoption(
@@ -44,8 +42,9 @@ def pytest_configure(config: pytest.Config) -> None:
             f"--hil-report needs {' and '.join(missing)}: pip install 'pytest-hil[report]'"
         )
     prepare_output(path, "--hil-report")
-    sweeps = config.stash[_SWEEPS] = []
-    outer, audience.on_sweep = audience.on_sweep, sweeps.append
+    collector = _Collector()
+    config.pluginmanager.register(collector, "hil-report-collector")
+    outer, audience.on_sweep = audience.on_sweep, collector.sweeps.append
     config.add_cleanup(lambda: setattr(audience, "on_sweep", outer))
     if not is_worker(config):
         config.pluginmanager.register(_Page(path), "hil-report")
@@ -60,24 +59,28 @@ def _lend_terminal(config: pytest.Config) -> None:
         lent.enter_context(progress_on(lent.enter_context(stream)))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    sweeps = item.config.stash.get(_SWEEPS, None)
-    if sweeps is not None:
+class _Collector:
+    """Runs where the tests do, and attaches what the page shows to their reports."""
+
+    def __init__(self) -> None:
+        self.sweeps: list[Sweep] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
         errors = list(_leaves(call.excinfo.value)) if call.excinfo else []
         waveforms: list[Waveform] = [e._waveform for e in errors if isinstance(e, Mismatch) and e._waveform]
         report.__dict__["hil_page"] = {
             "target": _target_of(item),
-            "sweeps": sweeps[:],
+            "sweeps": self.sweeps[:],
             "waveforms": waveforms,
             "errors": [_describe(error) for error in errors if isinstance(error, Mismatch | HilError)],
             "fault": any(isinstance(error, _StoppedError) for error in errors),
         }
-        sweeps.clear()
-    return report
+        self.sweeps.clear()
+        return report
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:
