@@ -84,7 +84,7 @@ MPU_CTRL = 0xE000ED94
 MPU_CTRL_ENABLE = 1 << 0
 MPU_RNR = 0xE000ED98
 MPU_RBAR = 0xE000ED9C
-MPU_RASR = 0xE000EDA0  # MPU_RLAR on Armv8-M
+MPU_RASR = MPU_RLAR = 0xE000EDA0  # the second is its name on Armv8-M
 
 # Halting debug
 DHCSR = 0xE000EDF0
@@ -104,6 +104,13 @@ def is_mainline(target: Target) -> bool:
 
 def is_armv8(target: Target) -> bool:
     return target.architecture.startswith("armv8")
+
+
+def faults_of(target: Target) -> range:
+    """The numbers of those that the core may have."""
+    if not is_mainline(target):
+        return range(3, 4)
+    return range(3, 8 if is_armv8(target) else 7)
 
 
 def clean_xpsr(xpsr: int) -> int:

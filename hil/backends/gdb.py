@@ -1,7 +1,4 @@
-"""A Cortex-M core behind any gdb server: OpenOCD, J-Link, `pyocd gdbserver`, or a QEMU started by hand.
-
-Servers differ in what their stop replies say, so the core's own debug registers tell why it halted.
-"""
+"""A Cortex-M core behind any gdb server: OpenOCD, J-Link, `pyocd gdbserver`, or a QEMU started by hand."""
 
 from __future__ import annotations
 
@@ -18,6 +15,7 @@ from hil.backends.gdbremote.client import CONNECT_TIMEOUT_S, Client
 from hil.backends.gdbremote.codec import Stopped
 from hil.backends.gdbremote.contents import Span
 from hil.backends.gdbremote.core import Core
+from hil.backends.gdbremote.debug_unit import DebugUnit
 from hil.backends.gdbremote.descriptions import MemoryArea, parse_memory_map
 from hil.backends.gdbremote.device import RemoteDevice
 from hil.backends.gdbremote.qemu_core import QemuCore
@@ -38,10 +36,8 @@ _SYSTEM_REGISTERS = ("control", "msp", "psp", "primask", "basepri", "faultmask")
 class GdbDevice(RemoteDevice):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._demcr: int | None = None  # as we found it, once we have changed it
-        self._has_vector_catch = False
         self._boot: int | None = None  # the reset handler, where only a breakpoint can catch a reset
-        self._is_fresh = False
+        self._is_fresh = False  # True from a reset until RAM may hold anything but what was flashed
         self._resumed_at, self._look_after_s = 0.0, _FIRST_LOOK_S
         self._transport = _connect(target.gdb.address)
         try:
@@ -57,7 +53,7 @@ class GdbDevice(RemoteDevice):
         return "gdb"
 
     def write(self, address: int, data: bytes) -> None:
-        if flash.split([Span(address, data)], self._areas)[0]:
+        if data and self._touches_flash(address, len(data)):
             raise ArgumentError(f"cannot write at {address:#010x}, which is in flash; load an image instead")
         self._is_fresh = False
         super().write(address, data)
@@ -118,7 +114,7 @@ class GdbDevice(RemoteDevice):
     def wait(self, timeout_s: float) -> bool:
         """No server reports lockup, so a long run is halted for a look, at ever longer intervals."""
         deadline = time.monotonic() + timeout_s
-        while self._has_vector_catch and (due := self._resumed_at + self._look_after_s) < deadline:
+        while self._debug_unit.is_catching and (due := self._resumed_at + self._look_after_s) < deadline:
             if super().wait(due - time.monotonic()):
                 return True
             self.halt()
@@ -133,8 +129,7 @@ class GdbDevice(RemoteDevice):
             self.halt()
             self._halted_core().flush()
             self._traps.remove_all()
-            if self._demcr is not None:
-                self._core.write_word(cortex_m.DEMCR, self._demcr)
+            self._debug_unit.stop_catching()
         self._transport.close()
 
     def _attach(self) -> None:
@@ -158,18 +153,21 @@ class GdbDevice(RemoteDevice):
         self._core = (QemuCore if client.is_qemu else Core)(client, self.target)
         self._core.interrupted()
         self._traps = Traps(client, self._needs_hardware)
+        self._debug_unit = DebugUnit(self._core, self._traps)
         self._halt = Halt(Reason.REQUEST, self._core.get("pc"))
         self.spare_flash = client.is_qemu
         self.counter = None if client.is_qemu else Counter("cycles")
 
     def _needs_hardware(self, address: int) -> bool:
         region = self.target.region_of(address)
-        in_ram = (
-            region is not None
-            and region.name != "flash"
-            and not flash.split([Span(address, b"..")], self._areas)[0]
-        )
+        in_ram = region is not None and region.name != "flash" and not self._touches_flash(address, 2)
         return not (in_ram or self._core.client.is_qemu)
+
+    def _touches_flash(self, address: int, size: int) -> bool:
+        return any(
+            area.is_programmable and address < area.origin + area.size and area.origin < address + size
+            for area in self._areas
+        )
 
     @contextlib.contextmanager
     def _kept_through_flashing(self) -> Iterator[None]:
@@ -194,19 +192,8 @@ class GdbDevice(RemoteDevice):
 
     def _watch_vectors(self) -> None:
         if not self._core.client.is_qemu:
-            with contextlib.suppress(ArgumentError):
-                demcr = self._core.read_word(cortex_m.DEMCR)
-                self._demcr = demcr if self._demcr is None else self._demcr
-                if (
-                    demcr & (cortex_m.DEMCR_VC_HARDERR | cortex_m.DEMCR_VC_CORERESET)
-                    != cortex_m.DEMCR_VC_HARDERR | cortex_m.DEMCR_VC_CORERESET
-                ):
-                    self._core.write_word(
-                        cortex_m.DEMCR, demcr | cortex_m.DEMCR_VC_FAULTS | cortex_m.DEMCR_VC_CORERESET
-                    )
-                    demcr = self._core.read_word(cortex_m.DEMCR)
-                self._has_vector_catch = bool(demcr & cortex_m.DEMCR_VC_HARDERR)
-        if self._has_vector_catch:
+            self._debug_unit.start_catching()
+        if self._debug_unit.is_catching:
             self._vectors_stale = False
         else:
             super()._watch_vectors()
@@ -221,8 +208,8 @@ class GdbDevice(RemoteDevice):
     def _came_out_of_reset(self) -> None:
         super()._came_out_of_reset()
         self._boot = self._core.get("pc") if self._core.client.is_qemu else None
-        if self._boot is None:  # or the next halt would look like this reset's vector catch
-            self._core.write_word(cortex_m.DFSR, cortex_m.DFSR_VCATCH)
+        if self._boot is None:
+            self._debug_unit.forget_catch()
 
     def _own_breakpoints(self) -> frozenset[int]:
         return self._handlers if self._boot is None else self._handlers | {self._boot}
@@ -230,22 +217,11 @@ class GdbDevice(RemoteDevice):
     def _diagnose(self, stop: Stopped, pc: int) -> Halt | None:
         if pc in _LOCKUP_PCS:
             return Halt(Reason.LOCKUP, pc)
-        if not self._has_vector_catch:
-            if pc == self._boot and stop.signal == codec.SIGTRAP:
-                return Halt(Reason.RESET, pc)
-            return super()._diagnose(stop, pc)
-        exception = self._core.get("xpsr") & cortex_m.XPSR_IPSR
-        if pc in self._traps.users and exception not in cortex_m.FAULTS and not self._traps.watched:
-            return None
-        status = self._core.read_word(cortex_m.DFSR)
-        self._core.write_word(cortex_m.DFSR, status)  # its bits are sticky
-        if not status and stop.signal != codec.SIGINT and self._is_caught(exception, pc):
-            status = cortex_m.DFSR_VCATCH
-        if status & cortex_m.DFSR_VCATCH:
-            return Halt(Reason.FAULT if exception else Reason.RESET, pc)
-        if status & cortex_m.DFSR_DWTTRAP and self._traps.watched:
-            return Halt(Reason.WATCHPOINT, pc, self._matched_watchpoint())
-        return None
+        if self._debug_unit.is_catching:
+            return self._debug_unit.explain(stop, pc)
+        if pc == self._boot and stop.signal == codec.SIGTRAP:
+            return Halt(Reason.RESET, pc)
+        return super()._diagnose(stop, pc)
 
     def _drop_leftover(self, stop: Stopped, pc: int) -> bool:
         """pyOCD keeps the breakpoints of a client that was killed. QEMU drops them as we connect."""
@@ -255,30 +231,6 @@ class GdbDevice(RemoteDevice):
             return False
         self._traps.remove_foreign(pc)
         return True
-
-    def _is_caught(self, exception: int, pc: int) -> bool:
-        """OpenOCD clears DFSR at each halt, so there only pc tells of a vector catch."""
-        if exception not in cortex_m.FAULTS and (exception or pc in self._traps.users):
-            return False
-        try:
-            return (
-                pc
-                == self._core.read_word(
-                    self._core.read_word(cortex_m.VTOR) + 4 * (exception or cortex_m.RESET)
-                )
-                & ~1
-            )
-        except ArgumentError:
-            return False
-
-    def _matched_watchpoint(self) -> int:
-        for index in range(
-            self._core.read_word(cortex_m.DWT_CTRL) >> 28 if len(self._traps.watched) > 1 else 0
-        ):
-            offset = cortex_m.DWT_COMPARATOR_STRIDE * index
-            if self._core.read_word(cortex_m.DWT_FUNCTION0 + offset) & cortex_m.DWT_FUNCTION_MATCHED:
-                return self._core.read_word(cortex_m.DWT_COMP0 + offset)
-        return min(self._traps.watched)[0]
 
 
 def _connect(address: str) -> Transport:

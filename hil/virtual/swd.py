@@ -10,7 +10,7 @@ OK, WAIT, FAULT, NO_ACK = 1, 2, 4, 7
 #: What the core runs as soon as the debugger lets it go, so that a short job is done by the first poll.
 HEAD_START_CYCLES = 100_000
 
-_DPIDR = 0x2BA01477
+_DPIDR, _AHB_AP_IDR, _CTRL_AP_IDR = 0x2BA01477, 0x24770011, 0x02880000
 _STICKYERR, _STKERRCLR = 1 << 5, 1 << 2
 _POWER_REQUESTS = 0x50000000
 _CSW, _TAR, _DRW, _BANKED, _BASE, _IDR = 0x00, 0x04, 0x0C, range(0x10, 0x20), 0xF8, 0xFC
@@ -63,13 +63,8 @@ class DebugPort:
             if self._ctrl_stat & _POWER_REQUESTS != _POWER_REQUESTS:
                 raise BusError
             port, register = self._select >> 24, self._select & 0xF0 | register
-            result = (
-                self._ahb_ap(register, value)
-                if port == 0
-                else self._ctrl_ap(register, value)
-                if port == 1
-                else 0
-            )
+            access = {0: self._ahb_ap, 1: self._ctrl_ap}.get(port)
+            result = access(register, value) if access else 0
         except BusError:
             self.set_sticky_error()
             raise Refused(FAULT) from None
@@ -111,7 +106,7 @@ class DebugPort:
             return self._access(self._tar & ~0xF | register & 0xC, 4, value)
         if value is None:
             csw = self._csw | _DEVICE_ENABLED * (not self._chip.protected)
-            return {_CSW: csw, _TAR: self._tar, _BASE: 0xE00FF003, _IDR: 0x24770011}.get(register, 0)
+            return {_CSW: csw, _TAR: self._tar, _BASE: 0xE00FF003, _IDR: _AHB_AP_IDR}.get(register, 0)
         if register == _TAR:
             self._tar = value
         elif register == _CSW:
@@ -133,9 +128,8 @@ class DebugPort:
     def _ctrl_ap(self, register: int, value: int | None) -> int:
         chip = self._chip
         if value is None:
-            return {_RESET: chip.core.in_reset, _APPROTECTSTATUS: not chip.protected, _IDR: 0x02880000}.get(
-                register, 0
-            )
+            values = {_RESET: chip.core.in_reset, _APPROTECTSTATUS: not chip.protected, _IDR: _CTRL_AP_IDR}
+            return values.get(register, 0)
         if register == _RESET:
             self.hold_reset(bool(value & 1))
         elif register == _ERASEALL and value & 1:

@@ -1,14 +1,17 @@
 """Parts of the architecture that the virtual board lacks, on QEMU's model of them."""
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import hil
+from hil.device.control.privilege import allow_execution
+from hil.target.model import Region
 
 SOURCE = Path(__file__).parents[2] / "fixtures" / "backends" / "core_state.c"
-UDF, LOAD_R0 = 0xDE00, 0x6800
+UDF, LOAD_R0, BX_LR = 0xDE00, 0x6800, 0x4770
 NON_SECURE_CODE, SECURE_RAM = 0x20000000, 0x38000000
 
 
@@ -52,6 +55,19 @@ def test_calls_go_on_after_a_run_is_abandoned_in_a_tail_predicated_loop(m55):
         run.until(int(m55.address_of("in_tail_loop")))
     fw.store_lanes(lanes, 9)
     assert lanes.tolist() == [9, 9, 9, 9]
+
+
+def test_privileged_execute_never_is_lifted_and_put_back(m55):
+    fw, code = m55.load(SOURCE), Region("code", 0x20070000, 2)
+    fw.forbid_privileged_code()
+    m55.write16(code.origin, BX_LR)
+    backend = m55._session.core.backend
+    with contextlib.ExitStack() as undo:
+        allow_execution(backend, code, undo)
+        fw.jump_to(code.origin | 1)
+        m55._session.core.quiesce()
+    with pytest.raises(hil.DeviceFault, match="IACCVIOL"):
+        fw.jump_to(code.origin | 1)
 
 
 @pytest.mark.parametrize("control", [0, 2], ids=["msp", "psp"])

@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
+from hil.backends import console
 from hil.backends.base import Reason
-from hil.backends.host import HostDevice, core, stdio
+from hil.backends.host import HostDevice, core
 from hil.errors import (
     ArgumentError,
     BuildError,
@@ -332,7 +333,7 @@ def test_console_is_unbuffered_bounded_and_outlives_a_reset(host, c, monkeypatch
     host.write_console(data)
     run(host, c.echo)
     assert host.read_console() == bytes(byte ^ 1 for byte in data)
-    monkeypatch.setattr(stdio, "OUTPUT_LIMIT", 8192)
+    monkeypatch.setattr(console, "MAX_UNREAD", 8192)
     run(host, c.flood)
     assert host.read_console() == b"%4096d%4096d" % (298, 299)
 

@@ -24,7 +24,7 @@ BOARDS = {  # and where the vector table must be
     "nucleo-h743zi": 0x08000000,
     "lpcxpresso55s69": 0,
 }
-#: From the chips' reference manuals (RM0090 and RM0433), since pyOCD's maps omit them.
+#: From ST's headers stm32f429xx.h and stm32h743xx.h, since pyOCD's maps omit them.
 NOT_IN_PYOCD = {
     ("nucleo-f429zi", "ccm"): (0x10000000, 64 << 10),
     ("nucleo-h743zi", "ram"): (0x24000000, 512 << 10),

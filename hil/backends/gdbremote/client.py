@@ -10,9 +10,9 @@ import binascii
 import time
 from collections.abc import Callable, Sequence
 
+from hil.backends.console import ConsoleBuffer
 from hil.backends.gdbremote import codec
 from hil.backends.gdbremote.codec import Exited, HostCall, ProtocolError, Stopped
-from hil.backends.gdbremote.console import ConsoleBuffer
 from hil.backends.gdbremote.transport import Transport
 
 #: The most that a description, or one semihosted write, may hold.

@@ -60,6 +60,10 @@ class Core:
     def write_word(self, address: int, value: int) -> None:
         self.write(address, value.to_bytes(4, "little"))
 
+    def read_vector(self, exception: int) -> int:
+        """From the table that is in force, with its Thumb bit."""
+        return self.read_word(self.read_word(cortex_m.VTOR) + 4 * exception)
+
     def get(self, name: str) -> int:
         if name in self._changes:
             return self._changes[name]

@@ -27,6 +27,10 @@ class MemoryArea:
     size: int
     block_size: int = 0  # of erasing
 
+    @property
+    def is_programmable(self) -> bool:
+        return self.kind == "flash" and self.block_size > 0
+
 
 @dataclass
 class _Element:

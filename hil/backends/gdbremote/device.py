@@ -14,15 +14,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from hil.backends import cortex_m
 from hil.backends.base import DebugDevice, Halt, Reason
+from hil.backends.console import ConsoleBuffer
 from hil.backends.gdbremote import codec, relay
 from hil.backends.gdbremote.codec import Exited, Stopped
-from hil.backends.gdbremote.console import ConsoleBuffer
 from hil.backends.gdbremote.contents import Contents, Span
 from hil.backends.gdbremote.core import Core
 from hil.backends.gdbremote.traps import Traps
 from hil.errors import ArgumentError, DeviceLost, HilError, Unsupported
-from hil.target.model import Target
+from hil.target.model import Region, Target
 
+_FAULT_VECTORS_END = 4 * (max(cortex_m.FAULTS) + 1)
 _BRANCH_TO_SELF = (b"\xfe\xe7", b"\xff\xf7\xfe\xbf")
 
 
@@ -54,7 +55,8 @@ class RemoteDevice(DebugDevice):
             raise ArgumentError(
                 f"cannot write at {address:#010x}, which is in {flash}; load an image instead"
             )
-        if any(address < table + 32 and table < address + len(data) for table in (cortex_m.VTOR, self._vtor)):
+        written = Region("written", address, len(data))
+        if written.overlaps(cortex_m.VTOR, 4) or written.overlaps(self._vtor, _FAULT_VECTORS_END):
             self._vectors_stale = True
         if data:
             self._halted_core().write(address, bytes(data))
@@ -256,9 +258,8 @@ class RemoteDevice(DebugDevice):
         if exception in cortex_m.FAULTS:
             return Halt(Reason.FAULT, pc)
         if exception and pc not in self._traps.users and self._core.read(pc, 4).startswith(_BRANCH_TO_SELF):
-            return Halt(
-                Reason.FAULT, pc, detail=f"{cortex_m.exception_name(exception)}, which has no handler"
-            )
+            name = cortex_m.exception_name(exception)
+            return Halt(Reason.FAULT, pc, detail=f"{name}, which has no handler")
         return None
 
     def _drop_leftover(self, stop: Stopped, pc: int) -> bool:
@@ -289,14 +290,14 @@ class RemoteDevice(DebugDevice):
             self._vtor = self._core.read_word(cortex_m.VTOR)
         except (ArgumentError, Unsupported):  # out of an unprivileged core's reach, so it cannot have moved
             return self._handlers
-        count = 1 if not cortex_m.is_mainline(self.target) else 5 if cortex_m.is_armv8(self.target) else 4
+        faults = cortex_m.faults_of(self.target)
         handlers: set[int] = set()
         for table in {self._vtor, *self._vector_tables}:
             try:
-                vectors = struct.unpack(
-                    f"<{count}I", self._core.read(table + 4 * min(cortex_m.FAULTS), 4 * count)
-                )
+                entries = self._core.read(table + 4 * faults.start, 4 * len(faults))
             except (ArgumentError, Unsupported):  # a fault will end in lockup
                 continue
-            handlers.update(vector - 1 for vector in vectors if vector & 1 and vector < cortex_m.SYSTEM_SPACE)
+            for (vector,) in struct.iter_unpack("<I", entries):
+                if vector & 1 and vector < cortex_m.SYSTEM_SPACE:
+                    handlers.add(vector - 1)
         return frozenset(handlers)

@@ -20,7 +20,7 @@ def split(
     """The pieces in each erase block, by its address and size; and the pieces that lie outside flash."""
     blocks: dict[tuple[int, int], list[Span]] = {}
     others: list[Span] = []
-    flash = [area for area in areas if area.kind == "flash" and area.block_size]
+    flash = [area for area in areas if area.is_programmable]
     for span in spans:
         at = span.address
         while at < span.end:

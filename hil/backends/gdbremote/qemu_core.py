@@ -87,9 +87,8 @@ class QemuCore(Core):
     def write(self, address: int, data: bytes) -> None:
         kind = self.kind_of(address, len(data))
         if kind is Kind.DEVICE:
-            with (
-                self._privileged() if address >= cortex_m.SYSTEM_SPACE else self._unprotected()
-            ):  # no MPU covers that
+            is_beyond_the_mpu = address >= cortex_m.SYSTEM_SPACE
+            with self._privileged() if is_beyond_the_mpu else self._unprotected():
                 self._write_device(address, data)
             return
         if kind is Kind.RAM:

@@ -48,19 +48,9 @@ class _X86(Cpu):
 
     def __init__(self) -> None:
         self.trap = b"\xcc"
-        names = [
-            *(f"r{n}" for n in range(8, 16)),
-            "rdi",
-            "rsi",
-            "rbp",
-            "rbx",
-            "rdx",
-            "rax",
-            "rcx",
-            "sp",
-            "pc",
-        ]
-        self.general = _consecutive([*names, "eflags"], 0, 8)
+        numbered = (f"r{n}" for n in range(8, 16))
+        named = ("rdi", "rsi", "rbp", "rbx", "rdx", "rax", "rcx", "sp", "pc", "eflags")
+        self.general = _consecutive([*numbered, *named], 0, 8)
         self.others = {
             "rsp": self.general["sp"],
             "rip": self.general["pc"],

@@ -6,9 +6,9 @@ import contextlib
 import os
 import select
 
+from hil.backends.console import ConsoleBuffer
+
 _PIPE_SIZE = 1 << 16
-#: Of more unread output than this, the oldest is dropped.
-OUTPUT_LIMIT = 16 << 20
 
 
 class Stdio:
@@ -17,7 +17,7 @@ class Stdio:
         self.output_fd, self.child_output = os.pipe()
         os.set_blocking(self.input_fd, False)
         os.set_blocking(self.output_fd, False)
-        self._output = bytearray()
+        self._output = ConsoleBuffer()
         self._input = bytearray()
 
     @property
@@ -27,8 +27,7 @@ class Stdio:
 
     def collect(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._output += os.read(self.output_fd, _PIPE_SIZE)
-            del self._output[:-OUTPUT_LIMIT]
+            self._output.add(os.read(self.output_fd, _PIPE_SIZE))
 
     def feed(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -36,9 +35,7 @@ class Stdio:
 
     def read(self) -> bytes:
         self.collect()
-        output = bytes(self._output)
-        self._output.clear()
-        return output
+        return self._output.take()
 
     def write(self, data: bytes) -> None:
         self._input += data

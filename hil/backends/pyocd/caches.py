@@ -75,6 +75,6 @@ class Caches:
         link.put_word(cortex_m.CSSELR, 0)
         geometry = link.get_word(cortex_m.CCSIDR)
         link.put_word(cortex_m.CSSELR, selected)
-        last_set, last_way = geometry >> 13 & 0x7FFF, geometry >> 3 & 0x3FF
+        last_set, last_way = geometry >> 13 & 0x7FFF, geometry >> 3 & 0x3FF  # NumSets, Associativity
         for index, way in itertools.product(range(last_set + 1), range(last_way + 1)):
             link.put_word(cortex_m.DCCISW, way << 32 - last_way.bit_length() | index * _LINE)

@@ -14,7 +14,7 @@ from hil.backends.pyocd.link import Link
 from hil.errors import ArgumentError, Unsupported
 
 _FUNCTION = cortex_m.DWT_FUNCTION0 - cortex_m.DWT_COMP0
-_FPB_ON = 3
+_FPB_ON = 3  # FP_CTRL: KEY and ENABLE
 _LARGEST_WATCH = 1 << 15
 
 

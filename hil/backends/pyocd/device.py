@@ -175,10 +175,10 @@ class PyocdDevice(DebugDevice):
 
     def jump(self, address: int) -> None:
         xpsr = self.read_registers(["xpsr"])["xpsr"]
-        is_clean = xpsr & cortex_m.XPSR_EPSR == cortex_m.XPSR_T
-        self.write_registers(
-            {"pc": address} if is_clean else {"pc": address, "xpsr": cortex_m.clean_xpsr(xpsr)}
-        )
+        values = {"pc": address}
+        if xpsr & cortex_m.XPSR_EPSR != cortex_m.XPSR_T:  # else the write is spared
+            values["xpsr"] = cortex_m.clean_xpsr(xpsr)
+        self.write_registers(values)
 
     def add_breakpoint(self, address: int) -> None:
         self._check_range(address, 1)

@@ -123,10 +123,8 @@ class Link:
         if port._accelerated_memory_interface is not None:  # the probe has block commands of its own
             words += port.read_memory_block32(start, (end - start) // 4) if size else ()
         else:
-            step, data_register = (
-                port.auto_increment_page_size,
-                port.address.address + port._reg_offset + _DRW,
-            )
+            step = port.auto_increment_page_size
+            data_register = port.address.address + port._reg_offset + _DRW
             for page in range(start & -step, end if size else 0, step):
                 first, count = max(page, start), (min(page + step, end) - max(page, start)) // 4
                 self.expect_word(first, words.append)  # which leaves the address register at the next word
@@ -171,9 +169,8 @@ class Link:
     def _blame(self, error: Exception) -> str:
         if isinstance(error, TransferFaultError):
             for address, size in self._queued_ram:
-                if not all(self._answers(at & ~3) for at in (address, address + size - 1)) and self._answers(
-                    cortex_m.CPUID
-                ):
+                ends = (address & ~3, address + size - 1 & ~3)
+                if not all(map(self._answers, ends)) and self._answers(cortex_m.CPUID):
                     return (
                         f"a write of {size} bytes at {address:#010x} failed: the target file calls that RAM, "
                         "but the chip has nothing there; correct `memory`"

@@ -149,8 +149,7 @@ class QemuDevice(RemoteDevice):
                 alarm.close()
         if duration_s is None or self.counter is None:
             return False
-        core = self._halted_core()
-        vector = core.read_word(core.read_word(cortex_m.VTOR) + 4 * cortex_m.NMI)
+        vector = self._halted_core().read_vector(cortex_m.NMI)
         if vector & 1 and self._core.has_room_for_exception():
             self._nmi_handler = vector - 1
             self._alarm = Alarm.arm(self._emulator, self.counter, duration_s)

@@ -9,14 +9,20 @@ from hil.backends.base import DebugDevice
 from hil.errors import Unsupported
 from hil.target.model import Region
 
+_DREGION_SHIFT = 8
+_GRANULE = 32
+_REGION_ENABLE = 1 << 0
+_RASR_SIZE_SHIFT, _RASR_XN = 1, 1 << 28
+_RBAR_XN, _RLAR_PXN = 1 << 0, 1 << 4  # Armv8-M's; the second is Armv8.1-M's, and binds privileged code only
+
 
 def gain_privilege(debug: DebugDevice, undo: contextlib.ExitStack) -> bool:
     """True if the core is privileged now."""
     try:
         registers = debug.read_registers(["xpsr", "control"])
-        if registers["xpsr"] & cortex_m.XPSR_IPSR or not registers["control"] & 1:
+        if registers["xpsr"] & cortex_m.XPSR_IPSR or not registers["control"] & cortex_m.CONTROL_NPRIV:
             return True
-        debug.write_registers({"control": registers["control"] & ~1})
+        debug.write_registers({"control": registers["control"] & ~cortex_m.CONTROL_NPRIV})
     except Unsupported:
         return False
     undo.callback(debug.write_registers, {"control": registers["control"]})
@@ -45,26 +51,29 @@ def stay_awake(debug: DebugDevice, undo: contextlib.ExitStack) -> None:
 
 def allow_execution(debug: DebugDevice, code: Region, undo: contextlib.ExitStack) -> None:
     """Lift execute-never from the MPU regions that cover `code`. All other protection stays."""
-    if not debug.read_word(cortex_m.MPU_CTRL) & 1:
+    if not debug.read_word(cortex_m.MPU_CTRL) & cortex_m.MPU_CTRL_ENABLE:
         return
-    is_v8 = cortex_m.is_armv8(debug.target)
     selected = debug.read_word(cortex_m.MPU_RNR)
     undo.callback(debug.write_word, cortex_m.MPU_RNR, selected)
-    for number in range(debug.read_word(cortex_m.MPU_TYPE) >> 8 & 0xFF):
+    for number in range(debug.read_word(cortex_m.MPU_TYPE) >> _DREGION_SHIFT & 0xFF):
         debug.write_word(cortex_m.MPU_RNR, number)
-        base, attributes = debug.read_word(cortex_m.MPU_RBAR), debug.read_word(cortex_m.MPU_RASR)
-        origin = base & ~0x1F
-        if is_v8:
-            size, register, value, never = (attributes | 0x1F) + 1 - origin, cortex_m.MPU_RBAR, base, 1
-        else:
-            size, register, value, never = (
-                2 << (attributes >> 1 & 0x1F),
-                cortex_m.MPU_RASR,
-                attributes,
-                1 << 28,
-            )
-        if attributes & 1 and value & never and code.overlaps(origin, size):
+        for register, value, never in _bans_on(debug, code):
             debug.write_word(register, value & ~never)
             undo.callback(debug.write_word, register, value)
             undo.callback(debug.write_word, cortex_m.MPU_RNR, number)
     debug.write_word(cortex_m.MPU_RNR, selected)
+
+
+def _bans_on(debug: DebugDevice, code: Region) -> list[tuple[int, int, int]]:
+    """Where the selected MPU region forbids running `code`: each register, its value, and the bit."""
+    base, attributes = debug.read_word(cortex_m.MPU_RBAR), debug.read_word(cortex_m.MPU_RASR)
+    origin = base & -_GRANULE
+    if cortex_m.is_armv8(debug.target):
+        size = (attributes & -_GRANULE) + _GRANULE - origin
+        bits = [(cortex_m.MPU_RBAR, base, _RBAR_XN), (cortex_m.MPU_RLAR, attributes, _RLAR_PXN)]
+    else:
+        size = 2 << (attributes >> _RASR_SIZE_SHIFT & 0x1F)
+        bits = [(cortex_m.MPU_RASR, attributes, _RASR_XN)]
+    if not attributes & _REGION_ENABLE or not code.overlaps(origin, size):
+        return []
+    return [(register, value, never) for register, value, never in bits if value & never]

@@ -1,0 +1,88 @@
+"""The debug registers of a real core, reached through a gdb server's memory accesses.
+
+Servers differ in what their stop replies say, so these tell why the core halted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+
+from hil.backends import cortex_m
+from hil.backends.base import Halt, Reason
+from hil.backends.cortex_m import (
+    DEMCR,
+    DEMCR_VC_CORERESET,
+    DEMCR_VC_FAULTS,
+    DEMCR_VC_HARDERR,
+    DFSR,
+    DFSR_VCATCH,
+)
+from hil.backends.gdbremote import codec
+from hil.backends.gdbremote.codec import Stopped
+from hil.backends.gdbremote.core import Core
+from hil.backends.gdbremote.traps import Traps
+from hil.errors import ArgumentError
+
+_CATCHES_OF_EVERY_CORE = DEMCR_VC_HARDERR | DEMCR_VC_CORERESET
+_NUMCOMP_SHIFT = 28
+
+
+class DebugUnit:
+    def __init__(self, core: Core, traps: Traps) -> None:
+        self._core = core
+        self._traps = traps
+        self._original_demcr: int | None = None
+        #: True once faults and resets halt the core by themselves.
+        self.is_catching = False
+
+    def start_catching(self) -> None:
+        """Turn vector catch on, if the core has it and it is not on already."""
+        with contextlib.suppress(ArgumentError):
+            demcr = self._core.read_word(DEMCR)
+            if self._original_demcr is None:
+                self._original_demcr = demcr
+            if demcr & _CATCHES_OF_EVERY_CORE != _CATCHES_OF_EVERY_CORE:
+                self._core.write_word(DEMCR, demcr | DEMCR_VC_FAULTS | DEMCR_VC_CORERESET)
+                demcr = self._core.read_word(DEMCR)
+            self.is_catching = bool(demcr & DEMCR_VC_HARDERR)
+
+    def stop_catching(self) -> None:
+        if self._original_demcr is not None:
+            self._core.write_word(DEMCR, self._original_demcr)
+
+    def forget_catch(self) -> None:
+        """After a reset of ours, or the next halt would look like that one's."""
+        self._core.write_word(DFSR, DFSR_VCATCH)
+
+    def explain(self, stop: Stopped, pc: int) -> Halt | None:
+        """The halt, if a fault, a reset or a watchpoint caused it."""
+        exception = self._core.get("xpsr") & cortex_m.XPSR_IPSR
+        if pc in self._traps.users and exception not in cortex_m.FAULTS and not self._traps.watched:
+            return None
+        status = self._core.read_word(DFSR)
+        self._core.write_word(DFSR, status)  # its bits are sticky
+        if not status and stop.signal != codec.SIGINT and self._is_caught(exception, pc):
+            status = DFSR_VCATCH
+        if status & DFSR_VCATCH:
+            return Halt(Reason.FAULT if exception else Reason.RESET, pc)
+        if status & cortex_m.DFSR_DWTTRAP and self._traps.watched:
+            return Halt(Reason.WATCHPOINT, pc, self._matched_watchpoint())
+        return None
+
+    def _is_caught(self, exception: int, pc: int) -> bool:
+        """OpenOCD clears DFSR at each halt, so there only pc tells of a vector catch."""
+        if exception not in cortex_m.FAULTS and (exception or pc in self._traps.users):
+            return False
+        try:
+            return pc == self._core.read_vector(exception or cortex_m.RESET) & ~1
+        except ArgumentError:
+            return False
+
+    def _matched_watchpoint(self) -> int:
+        if len(self._traps.watched) > 1:
+            for index in range(self._core.read_word(cortex_m.DWT_CTRL) >> _NUMCOMP_SHIFT):
+                offset = cortex_m.DWT_COMPARATOR_STRIDE * index
+                if self._core.read_word(cortex_m.DWT_FUNCTION0 + offset) & cortex_m.DWT_FUNCTION_MATCHED:
+                    return self._core.read_word(cortex_m.DWT_COMP0 + offset)
+        address, _ = min(self._traps.watched)
+        return address
