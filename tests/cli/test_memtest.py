@@ -47,8 +47,10 @@ def test_the_whole_ram_includes_the_corners_that_the_test_runs_from(hil_command,
     assert (status, json.loads(out)["address"]) == (1, cell)
 
 
-@pytest.mark.parametrize("target", ["qemu-cortex-m0", "qemu-cortex-m33"])
-def test_on_qemu(target, tmp_path):
+@pytest.mark.parametrize(("name", "ram"), [("qemu-cortex-m0", "16K"), ("qemu-cortex-m33", "256K")])
+def test_on_qemu(name, ram, tmp_path):
+    target = tmp_path / "small.yaml"
+    target.write_text(f"extends: {name}\nmemory: {{ram: {{size: {ram}}}}}")
     (tmp_path / "a.c").write_text("int n = 5; int next(void) { return n++; }")
     with hil.connect(target) as device:
         fw = device.load(tmp_path / "a.c")
