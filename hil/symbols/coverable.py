@@ -57,7 +57,9 @@ def _spans(program: Program, table: LineTable, sequence: LineSequence) -> Iterat
                 declared = (
                     function.inherited(At.DECL_LINE) if program.file_of(function) == span.file else None
                 )
-                span = span._replace(line=declared or row.line, function=function.symbol_name)
+                yield span._replace(line=declared or row.line, function=function.symbol_name)
+                if not row.ends_prologue or (declared or row.line) == row.line:
+                    continue  # the row was the heading's; recent Clang has none where there is no prologue
             yield span
 
 
