@@ -36,6 +36,8 @@ def build_probes(
     name = f"probes{original.source.suffix}"
     probes = produce(name, text, lambda job: job.write(name, text)).path
     flags = (*original.flags, *_FLAGS, *(() if original.compiler.is_clang else _GCC_FLAGS))
+    if original.language == "c++":
+        flags += ("-fno-access-control",)  # to name private types
     unit = original._replace(source=probes, flags=(*flags, "-include", str(original.source)))
 
     def link(job: Job) -> Path:

@@ -81,7 +81,8 @@ class Probes:
         spellings = {}
         for die in find(Tag.TYPEDEF, *RECORD_TAGS):
             record, name = peeled(die), self._program.qualified_name(die)
-            if name and record and record.tag in RECORD_TAGS:
+            # The struct behind va_list is the compiler's own, and source code cannot name it.
+            if name and record and record.tag in RECORD_TAGS and "__va_list" not in (record.name or ""):
                 if die is record:
                     spellings[record] = f"{KEYWORDS[die.tag]} {name}"
                 else:

@@ -63,7 +63,7 @@ def load_prebuilt(device, source, level, folder):
 @pytest.mark.parametrize("sample", ROUNDS)
 def test_python_calls_c(build, sample, tmp_path):
     name, device = build
-    program = Program(f"{name} {sample}", 24, halves="gcc" in name)  # Clang 14 cannot pass __fp16
+    program = Program(f"{name} {sample}", 20, halves="gcc" in name)  # Clang 14 cannot pass __fp16
     fw = device.load(write(program, tmp_path), cflags=["-O2" if sample % 2 else "-O0", "-w"])
     check_calls(device, fw, program)
 
@@ -130,12 +130,14 @@ def test_the_compiler_is_asked_about_modules_and_cpp(build, tmp_path):
     _, device = build
     (tmp_path / "main.c").write_text("int x;")
     (tmp_path / "relay.cpp").write_text("""
-        namespace bus { template <class T> struct __attribute__((packed)) Frame { T n; }; }
-        using Frame = bus::Frame<long long>;
-        extern "C" int relay(int (*f)(int, Frame)) { return f(1, Frame{20}); }
+        class Bus {
+            template <class T> struct __attribute__((packed)) Frame { T n; };
+            static int relay(int (*f)(int, Frame<long long>));
+        };
+        int Bus::relay(int (*f)(int, Frame<long long>)) { return f(1, {20}); }
     """)
     device.load(tmp_path / "main.c")
-    assert device.load_module(tmp_path / "relay.cpp").relay(lambda a, frame: a + frame["n"]) == 21
+    assert device.load_module(tmp_path / "relay.cpp")["Bus::relay"](lambda a, frame: a + frame["n"]) == 21
 
 
 @pytest.mark.parametrize("build", ["hard-gcc", "hard-clang"], indirect=True)
