@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 
-from hil.cli.common import connect
+from hil.cli.common import connect, target_of
 from hil.cli.output import print_json, print_table
-from hil.cli.parser import address as parse_address
 from hil.errors import ArgumentError, MemoryCorruption, SymbolError
+from hil.target import scalars
 
 _LINE = 16
 
 
 def run_read(args: Namespace) -> None:
+    address = _address(args.address, args)
     with connect(args) as device:
-        data = device.read(args.address, args.size)
+        data = device.read(address, args.size)
     if args.output:
         args.output.write_bytes(data)
     if args.json:
-        print_json({"address": args.address, "size": len(data), "hex": data.hex()})
+        print_json({"address": address, "size": len(data), "hex": data.hex()})
     elif not args.output:
         for offset in range(0, len(data), _LINE):
             line = data[offset : offset + _LINE]
             text = "".join(chr(byte) if 32 <= byte < 127 else "." for byte in line)
-            print(f"{args.address + offset:08x}  {line.hex(' '):<{3 * _LINE}} {text}")
+            print(f"{address + offset:08x}  {line.hex(' '):<{3 * _LINE}} {text}")
 
 
 def run_write(args: Namespace) -> None:
     if args.where[:1].isdigit():
-        address, size = _address(args.where), args.width // 8
+        address, size = _address(args.where, args), args.width // 8
         if too_large := [value for value in args.values if value >> args.width]:
             raise ArgumentError(f"{too_large[0]:#x} does not fit {args.width} bits")
         with connect(args) as device:
@@ -77,7 +78,7 @@ def run_regs(args: Namespace) -> None:
 def run_memtest(args: Namespace) -> int:
     if args.region[:1].isdigit() != (args.size is not None):
         raise ArgumentError("give a region's name, or an address and a size")
-    region = args.region if args.size is None else (_address(args.region), args.size)
+    region = args.region if args.size is None else (_address(args.region, args), args.size)
     with connect(args) as device:
         try:
             device.memtest(region)
@@ -93,8 +94,10 @@ def run_memtest(args: Namespace) -> int:
     return 0
 
 
-def _address(text: str) -> int:
+def _address(text: str, args: Namespace) -> int:
+    """Eight digits may be a datasheet's hexadecimal. They are decimal only if the target has memory there."""
     try:
-        return parse_address(text)
-    except ArgumentTypeError as error:
-        raise ArgumentError(str(error)) from None
+        value = scalars.size(text)
+        return value if target_of(args).region_of(value) else scalars.byte_address(text)
+    except ValueError as error:
+        raise ArgumentError(f"{text!r} {error}") from None

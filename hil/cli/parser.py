@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import os
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NoReturn, Protocol
@@ -31,16 +30,8 @@ class _AddCommand(Protocol):
 
 def number(text: str) -> int:
     """Spelled as in a target file."""
-    return _read(scalars.size, text)
-
-
-def address(text: str) -> int:
-    return _read(scalars.byte_address, text)
-
-
-def _read(parse: Callable[[str], int], text: str) -> int:
     try:
-        return parse(text)
+        return scalars.size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r} {error}") from None
 
@@ -120,7 +111,7 @@ def _add_firmware_commands(command: _AddCommand) -> None:
 
 def _add_memory_commands(command: _AddCommand) -> None:
     sub = command("read", "read memory")
-    sub.add_argument("address", type=address)
+    sub.add_argument("address")
     sub.add_argument("size", type=number, nargs="?", default=4)
     sub.add_argument("--output", type=Path, metavar="FILE", help="save the bytes")
     sub = command("write", "write words to memory, or a value to a register or field", data=False)

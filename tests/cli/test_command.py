@@ -89,6 +89,13 @@ def test_mistakes_are_one_line_with_a_code(hil_command, tmp_path, monkeypatch):
         assert text in error
 
 
+def test_eight_digits_are_decimal_where_the_target_has_memory(hil_command, tmp_path):
+    target = tmp_path / "bram.yaml"
+    target.write_text("extends: qemu-cortex-m3\nmemory: {bram: {origin: 0x01000000, size: 16K}}\n")
+    status, out, _ = hil_command("read", "16777220", "4", "-t", target)
+    assert (status, out.split()[0]) == (0, "01000004")
+
+
 def test_the_console_sees_the_last_words_of_a_program(hil_command, tmp_path):
     source = tmp_path / "main.c"
     source.write_text('#include <stdio.h>\nint main(void) { return puts("all passed") < 0; }')
