@@ -10,6 +10,8 @@ from hil.errors import DeviceUnavailable, TargetError
 from hil.target.model import Target
 
 _GROUP = "hil.backends"
+#: By name, since each search reads the metadata of every installed package.
+_found: dict[str, type[LowLevelDevice]] = {}
 
 
 def open_backend(target: Target) -> LowLevelDevice:
@@ -18,6 +20,12 @@ def open_backend(target: Target) -> LowLevelDevice:
 
 
 def backend_class(target: Target) -> type[LowLevelDevice]:
+    if target.backend not in _found:
+        _found[target.backend] = _find(target)
+    return _found[target.backend]
+
+
+def _find(target: Target) -> type[LowLevelDevice]:
     known = entry_points(group=_GROUP)
     if target.backend not in known.names:
         near = difflib.get_close_matches(target.backend, known.names, n=1)

@@ -27,6 +27,7 @@ _CONSTANTS = {
     0xD90: REGION_COUNT << 8,
     0xF40: 0x10110021,  # MVFR0
     0xF44: 0x11000011,
+    # ID_PFR0 to ID_MMFR0, then ID_ISAR0 to ID_ISAR4
     **dict(zip(range(0xD40, 0xD54, 4), (0x30, 0x200, 0x100000, 0, 0x100030), strict=True)),
     **dict(
         zip(range(0xD60, 0xD74, 4), (0x1141110, 0x2112000, 0x21232231, 0x1111131, 0x1310132), strict=True)
@@ -47,6 +48,7 @@ _PLAIN = {
 }
 _ICSR_SET = {31: Vector.NMI, 28: Vector.PENDSV, 26: Vector.SYSTICK}
 _ICSR_CLEAR = {27: Vector.PENDSV, 25: Vector.SYSTICK}
+#: By the NVIC's set that they show: each bit, and its exception's number.
 _SHCSR_BITS = {
     "active": {0: 4, 1: 5, 3: 6, 7: 11, 8: 12, 10: 14, 11: 15},
     "pending": {12: 6, 13: 4, 14: 5, 15: 11},

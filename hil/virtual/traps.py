@@ -70,12 +70,11 @@ class Traps:
             self._core.bus.write(*self._undo.pop())
         while self._wanted:
             (kind, first, last), callback = self._wanted.popitem()
-            if kind in _MEMORY_HOOKS.values() and not any(
-                k[0] in _MEMORY_HOOKS.values() for k in self._hooks
-            ):
+            is_for_memory = kind in _MEMORY_HOOKS.values()
+            if is_for_memory and not any(other in _MEMORY_HOOKS.values() for other, _, _ in self._hooks):
                 self._engine.retranslate_all()  # code translated with no memory hook bypasses them all
             self._hooks[kind, first, last] = self._engine.uc.hook_add(kind, callback, begin=first, end=last)
-            if kind in _MEMORY_HOOKS.values():
+            if is_for_memory:
                 self._engine.forget_translations()
             else:
                 self._engine.retranslate(range(first, last + 1, 2))
