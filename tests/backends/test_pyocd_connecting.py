@@ -90,7 +90,7 @@ def test_a_probe_that_may_not_be_opened(board, monkeypatch):
     def deny(self):
         raise USBError("Access denied (insufficient permissions)", errno=errno.EACCES)
 
-    monkeypatch.setattr(plugin._Endpoints, "open", deny)
+    monkeypatch.setattr(plugin.Endpoints, "open", deny)
     with pytest.raises(DeviceUnavailable, match="may not open probe.*udev rule"):
         PyocdDevice(target_on(board))
 
