@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from hil.backends import cortex_m
 from hil.backends.base import Reason
+from hil.device.calls import guards
 from hil.device.control.flow import Derailed, Why
 from hil.device.session.diagnosis import all_registers, asleep_note, backtrace, report
 from hil.device.session.session import Session
@@ -23,7 +25,7 @@ def run_until(session: Session, where: Where, when: Condition | None) -> Stop:
     what = f"running until {where}"
     _check_no_call(session, what)
     goal = Destination.of(session, where, when)
-    with session.running(what) as deadline:
+    with _running(session, what) as deadline:
         try:
             stop = run_to(session, goal, when, deadline)
         except Derailed as event:
@@ -38,7 +40,7 @@ def run_for(session: Session, duration_s: float) -> None:
     what = f"running for {duration_s:g} s"
     _check_no_call(session, what)
     debug = session.core.flow.debug
-    with session.running(what) as deadline:
+    with _running(session, what) as deadline:
         in_device_time = debug.halt_after(duration_s)
         if in_device_time:
             try:
@@ -56,7 +58,7 @@ def run_while(session: Session, what: str, condition: Callable[[], bool]) -> Non
     """`condition` is asked every few milliseconds, and must bound the wait itself."""
     _check_no_call(session, what)
     flow = session.core.flow
-    with session.running(what):
+    with _running(session, what):
         flow.depart()
         try:
             flow.follow((), math.inf, while_running=lambda: not condition())
@@ -80,6 +82,19 @@ def trigger_irq(session: Session, number: int) -> None:
         debug.write_word(register, bit)
         if not debug.read_word(register) & bit:
             raise ArgumentError(f"{target.name} has no interrupt {number}")
+
+
+@contextlib.contextmanager
+def _running(session: Session, what: str) -> Iterator[float]:
+    """As `Session.running`. The firmware may hold pointers to buffers, so their guards are checked after."""
+    try:
+        with session.running(what) as deadline:
+            yield deadline
+    except BaseException:
+        if session.blocks:
+            session.arena.suspect = f"the firmware, while {what}"
+        raise
+    guards.check_buffers(session, f"{what}: the firmware")
 
 
 def _check_no_call(session: Session, what: str) -> None:

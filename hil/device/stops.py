@@ -20,6 +20,7 @@ from hil.device.session.diagnosis import all_registers, backtrace
 from hil.device.session.session import Session
 from hil.device.values.pointer import found_on
 from hil.errors import ArgumentError, HilError, SymbolError
+from hil.symbols.query import Query
 from hil.symbols.table import Location, Variable
 from hil.symbols.types import CType
 from hil.symbols.unwind import Frame, as_requested, frame_asked_for
@@ -149,7 +150,7 @@ class Destination:
                 raise ArgumentError(f"{where} is not an address")
             return cls([int(where) & ~1 if target.is_cortex_m else int(where)])
         if isinstance(where, str):
-            return cls(session.search(lambda table: table.breakpoints(where)), name=where)
+            return cls._named(session, where, session.search(lambda table: table.breakpoints(where)))
         if not isinstance(where, _Written):
             raise ArgumentError(
                 f"cannot stop at {where!r}; give 'file.c:21', a function, an address or hil.written"
@@ -168,7 +169,13 @@ class Destination:
         except SymbolError:
             return cls([callee.entry])
         is_this_one = any(0 <= address - callee.entry < callee.function.size for address in addresses)
-        return cls(addresses if is_this_one else [callee.entry], name=callee.name)
+        return cls._named(callee.session, callee.name, addresses if is_this_one else [callee.entry])
+
+    @classmethod
+    def _named(cls, session: Session, name: str, addresses: Sequence[int]) -> Destination:
+        """A function is stopped in after its prologue, which a call to a mocked one never gets to."""
+        function = Query.parse(name).name
+        return cls([session.interceptor.mocked_entry(function, at) or at for at in addresses], name=name)
 
     def is_reached(self, halt: Halt) -> bool:
         return halt.pc in self.addresses or (halt.reason is Reason.WATCHPOINT and bool(self.watches))

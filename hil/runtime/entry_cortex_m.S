@@ -160,10 +160,15 @@ function hil_switch_back
     ldr r4, =MPU_CTRL
     str r3, [r4]
     dsb
-1:  msr primask, r0
+1:  bl hil_left
+end hil_switch_back
+
+/* The host steps the first instruction, so that what is pending is taken in the firmware's own context. */
+function hil_unmask
+    msr primask, r0
     isb
     bl hil_left
-end hil_switch_back
+end hil_unmask
 
 /* Set `bit` in r0 if `register` does not hold what r3 does. Uses r1, r2. */
 .macro differs register, bit

@@ -1,5 +1,7 @@
 """Corners where a handle, a mock or a nested call could give a wrong answer without a word."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 
@@ -74,6 +76,83 @@ def test_a_callback_that_c_has_stored_is_never_given_to_another(fw):
     for n in range(40):  # more than there are stubs
         assert fw.subscribe(1, lambda n=n: n) == n
     assert (fw.fire(0), fw.fire(1)) == (-1, 39)
+
+
+def test_equal_callbacks_are_not_the_same_callback(fw):
+    @dataclass
+    class Tally:
+        count: int = 0
+
+        def __call__(self):
+            self.count += 1
+            return self.count
+
+    first, second = Tally(), Tally(1)
+    assert (fw.subscribe(0, first), fw.subscribe(1, second), fw.fire(1)) == (1, 2, 3)
+    assert (first.count, second.count) == (1, 3)
+    for slot in range(40):  # more than there are stubs
+        fw.subscribe(slot, first.__call__)
+    assert first.count == 41
+
+
+def test_a_write_into_a_const_buffer_has_its_offset_after_c_has_changed_the_buffer(board, fw):
+    buffer = board.put(ints(1, 2, 3, 4))
+    fw.copy(buffer[1:], ints(9))
+    with pytest.raises(hil.MemoryCorruption, match="const argument p, .* at byte offset 8$"):
+        fw.scribble(buffer[1:], 2)
+
+
+def test_damage_that_may_be_older_than_the_call_says_so(board, fw):
+    buffer = board.put(ints(1))
+    for address in (buffer.address - 1, buffer.address + 3):
+        board.write16(address, 0)
+        with pytest.raises(hil.MemoryCorruption, match="may be older, .* write from Python, of 2 bytes"):
+            fw.add(1, 2)
+    with fw.overrun_and_sense.start(buffer) as run:
+        run.until("sense")
+    with pytest.raises(hil.MemoryCorruption, match="may be older, .* was abandoned"):
+        fw.add(1, 2)
+    with (
+        board.mock("sense", lambda p: fw.add(1, 2)),
+        pytest.raises(hil.MemoryCorruption, match="may be older, .* the unfinished call"),
+    ):
+        fw.overrun_and_sense(buffer)
+    fw.add(1, 2)
+    board.write32(buffer.address, 5)
+    with pytest.raises(hil.MemoryCorruption, match="up to 7$"):
+        fw.overrun_and_sense(buffer)
+
+
+def test_mocks_of_one_function_may_end_in_any_order(board, fw):
+    older = board.mock("sense", lambda p: 10)
+    older.__enter__()
+    with board.mock("sense", lambda p: 20):
+        older.__exit__(None, None, None)
+        assert fw.relay(ints(1)) == 21
+    assert fw.relay(ints(1)) == 2
+
+
+def test_a_run_stops_at_a_mocked_function(board):
+    fw = board.load(SOURCE, cflags="-O0")  # which gives it a prologue
+    for where in ("sense", "edges.c:sense", fw.sense):
+        with board.mock("sense", lambda p: 10) as mock, fw.relay.start(ints(1)) as run:
+            assert (run.until(where).function, mock.calls) == ("sense", [])
+            assert run.finish() == 11
+
+
+def test_what_a_mock_calls_sets_off_no_watchpoint(board, fw):
+    with board.mock("sense", lambda p: fw.copy(fw.zeros, ints(5)) or 10), fw.observe.start() as run:
+        assert run.until(hil.written("zeros")).function == "observe"
+        assert fw.zeros[0] == run.finish() == 11
+
+
+@on_qemu
+@pytest.mark.parametrize(
+    "begin", [lambda d: d.budget(instructions=1).__enter__(), lambda d: d.clock().start()]
+)
+def test_a_budget_or_clock_that_could_not_count_is_refused(board, fw, begin):
+    with board.mock("sense", lambda p: begin(board)), pytest.raises(hil.Unsupported, match="itself counted"):
+        fw.relay.measure(ints(1))
 
 
 def test_a_const_buffer_may_be_written_through_a_pointer_beside_it(board, fw):

@@ -229,3 +229,14 @@ def test_an_overrun_is_not_blamed_on_what_it_tramples(loaded):
     )
     assert "damage in or around argument in too" in str(caught.value)
     assert "before the start" not in str(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_an_array_whose_buffer_is_read_only_though_it_can_be_written(loaded):
+    _, fw = loaded
+    fw.hook(0)
+    plain = np.ones(3, np.int32)[None]
+    broadcast, _ = np.broadcast_arrays(np.ones(3, np.int32), plain)
+    for array in (plain, broadcast):
+        fw.mark(array, 1)
+        assert array.tolist() == [[1, 0, 1]]

@@ -23,7 +23,7 @@ from hil.device.calls.request import Request
 from hil.device.control import wire
 from hil.device.control.workspace import BOUNCE_OFFSET, SCALAR_OFFSET
 from hil.device.session import recovery
-from hil.device.values.arguments import lasting_address
+from hil.device.values.arguments import Passed, lasting_address
 from hil.device.values.reference import Reference
 from hil.device.values.staging import Array
 from hil.errors import HilError
@@ -207,7 +207,7 @@ class Express:
         for index in self._arrays:
             request.arguments.pack(slots[index].type, args[index], labels[index])
         request.arguments.references += [
-            (value, labels[index], False)
+            Passed(value, labels[index], is_const=False)
             for index, _ in self._lasting
             if isinstance(value := args[index], Reference)
         ]

@@ -11,7 +11,7 @@ from hil.device.control.arena import Block
 from hil.device.session.diagnosis import overflow_advice
 from hil.device.session.recovery import REBOOT_NOTE
 from hil.device.session.session import Session
-from hil.device.values.reference import Reference
+from hil.device.values.arguments import Passed
 from hil.device.values.staging import Access
 from hil.errors import ArgumentError, HilError, MemoryCorruption
 
@@ -32,6 +32,8 @@ class _Finding:
     #: It adjoins the argument or buffer.
     at_edge: bool = True
     is_mistake_of_caller: bool = False
+    #: It is in the guard of a buffer, which was there before the request.
+    may_be_older: bool = False
 
 
 class _Guard(NamedTuple):
@@ -44,23 +46,54 @@ class _Guard(NamedTuple):
     pattern: int
     offset: int
     width: int
+    is_of_buffer: bool = False
 
 
-def const_ranges(references: Sequence[tuple[Reference, str, bool]]) -> list[tuple[int, int, str, Block]]:
+class ConstRange(NamedTuple):
+    """The part of a buffer that a request gets as const. The runtime takes its checksum before and after."""
+
+    address: int
+    size: int
+    what: str
+    block: Block
+    #: What it held before, where that costs no round trip. A checksum cannot tell where a change is.
+    copy: bytes | None
+
+    def presumed_content(self) -> bytes:
+        if self.copy is not None:
+            return self.copy
+        return (self.block.last_written or b"")[self.address - self.block.address :][: self.size]
+
+
+def const_ranges(session: Session, references: Sequence[Passed]) -> list[ConstRange]:
     """The buffers that a call gets as const, and in no other way."""
-    writable = [reference._address for reference, _, is_const in references if not is_const]
-    return [
-        (reference._address, reference._extent(), what, block)
-        for reference, what, _ in references
-        if isinstance(block := reference._lifetime, Block)
-        and reference._extent()
-        and not any(0 <= address - block.address <= block.size for address in writable)
-    ]
+    writable = [passed.reference._address for passed in references if not passed.is_const]
+    ranges = []
+    for reference, what, _ in references:
+        block, address, size = reference._lifetime, reference._address, reference._extent()
+        if not isinstance(block, Block) or not size:
+            continue
+        if not any(0 <= other - block.address <= block.size for other in writable):
+            shared = session.memory.window(address, size)
+            ranges.append(ConstRange(address, size, what, block, None if shared is None else bytes(shared)))
+    return ranges
+
+
+def check_buffers(session: Session, what: str) -> None:
+    """Check the guards of the live buffers from here, after code has run outside any request."""
+    if not session.blocks:
+        return
+    with session.doing("checking the guards"):
+        if any(_findings(session, None)):
+            raise verdict(session, wire.BAD_MEMORY, 0, what, None)
+    session.arena.suspect = None
 
 
 def verdict(session: Session, status: int, detail: int, what: str, request: Request | None) -> HilError:
     """The error for a request that ended with `status`. Mends the guards, or ends the boot."""
     workspace = session.core.workspace
+    suspect = "the unfinished call that it was made in" if session.core.in_call else None
+    suspect, session.arena.suspect = session.arena.suspect or suspect, None
     if status == wire.BAD_REGISTERS:
         names = wire.CALLEE_SAVED[workspace.runtime.machine]
         clobbered = ", ".join(name for bit, name in names.items() if detail >> bit & 1)
@@ -79,6 +112,8 @@ def verdict(session: Session, status: int, detail: int, what: str, request: Requ
     ]
     first = findings[0]
     message = f"{what} {first.text}{_further_damage(first, findings[1:])}"
+    if suspect and first.may_be_older:
+        message += f"\nThe damage may be older, and come from {suspect}."
     if all(finding.contained for finding in findings) and _table_is_whole(session):
         for block in session.arena.guarded:
             session.arena.write_guards(block)
@@ -101,7 +136,7 @@ def _further_damage(first: _Finding, others: Sequence[_Finding]) -> str:
 def only_patched(session: Session, request: Request) -> bool:
     """Is all that the guards saw the test's own writing to const arguments, at a stop?"""
     spans = [(p.address, p.size) for p in request.arguments.pieces if p.access is not Access.WRITABLE]
-    spans += [(address, size) for address, size, _, _ in request.const_ranges]
+    spans += [(const.address, const.size) for const in request.const_ranges]
     is_patched = any(_is_patched(request, *span) for span in spans)
     return is_patched and _table_is_whole(session) and not any(_findings(session, request))
 
@@ -161,7 +196,9 @@ def _guards(session: Session, request: Request | None) -> Iterator[_Guard]:
     for block in session.arena.guarded:
         name = f"{passed[block]}, {block.label}" if block in passed else block.label
         for offset in (-block.width, block.size):
-            yield _Guard(name, block.address, block.size, 1, block.pattern, offset, block.width)
+            yield _Guard(
+                name, block.address, block.size, 1, block.pattern, offset, block.width, is_of_buffer=True
+            )
 
 
 def _inspect(session: Session, guard: _Guard) -> _Finding | None:
@@ -180,7 +217,14 @@ def _inspect(session: Session, guard: _Guard) -> _Finding | None:
         text += " and further"
     elif last > first:
         text += f" up to {last}"
-    return _Finding(guard.name, text, guard.address + first, contained=not goes_on, at_edge=at_edge)
+    return _Finding(
+        guard.name,
+        text,
+        guard.address + first,
+        contained=not goes_on,
+        at_edge=at_edge,
+        may_be_older=guard.is_of_buffer,
+    )
 
 
 def _changed_arguments(session: Session, request: Request) -> Iterator[_Finding]:
@@ -188,10 +232,8 @@ def _changed_arguments(session: Session, request: Request) -> Iterator[_Finding]
     for piece in request.arguments.pieces:
         if piece.access is Access.WRITABLE:
             continue
-        sent, found = (
-            _patched(request, piece.address, b"".join([piece.data])),
-            read(piece.address, piece.size),
-        )
+        sent = _patched(request, piece.address, b"".join([piece.data]))
+        found = read(piece.address, piece.size)
         if sent == found:
             continue
         offset = wire.first_difference(sent, found)
@@ -207,14 +249,12 @@ def _changed_arguments(session: Session, request: Request) -> Iterator[_Finding]
 
 
 def _changed_buffers(session: Session, request: Request) -> Iterator[_Finding]:
-    for (address, size, what, block), before in zip(
-        request.const_ranges, request.const_checksums(), strict=True
-    ):
+    for const, before in zip(request.const_ranges, request.const_checksums(), strict=True):
+        address, size = const.address, const.size
         now = session.memory.read(address, size)
         if checksum(address, now) == before or _is_patched(request, address, size):
             continue
-        known = (block.last_written or b"")[address - block.address :][:size]
-        name = f"{_name(what)}, {block.label}"
+        known, name = const.presumed_content(), f"{_name(const.what)}, {const.block.label}"
         if len(known) == size and checksum(address, known) == before:
             offset = wire.first_difference(known, now)
             yield _Finding(name, f"wrote into the const {name}, at {_offset(offset, 1)}", address + offset)

@@ -58,7 +58,8 @@ class Parcel:
         for target, array in zip(targets, arrays, strict=True):
             if not suits(target, array.dtype) or not _is_bytes(array.dtype):
                 return None
-            if not target.const and not (array.flags.c_contiguous and array.flags.writeable):
+            # Not `flags.writeable`: what np.broadcast_arrays gives has that, and yet a read-only buffer.
+            if not target.const and (not array.flags.c_contiguous or array.data.readonly):
                 return None
         fits = sum(array.nbytes for array in arrays) <= _LARGEST
         return cls(targets, arrays, guard_bytes) if fits else None

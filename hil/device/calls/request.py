@@ -19,7 +19,6 @@ from typing import Any, Self
 
 from hil.device.calls import guards
 from hil.device.control import wire
-from hil.device.control.arena import Block
 from hil.device.control.flow import Derailed
 from hil.device.control.lifetime import Lease
 from hil.device.session import recovery
@@ -34,6 +33,8 @@ from hil.symbols.types import PointerType
 __tracebackhide__ = True
 
 _HEADER_SIZE = wire.HEADER.size
+#: Zeros between the body and the arguments are cheaper than a second write, up to this many.
+_LONGEST_GAP = 256
 _SPENT = Lease(
     ended="this points into an argument that lived for one call and is now poisoned; pass a Buffer from "
     "device.put to follow such a pointer"
@@ -41,6 +42,8 @@ _SPENT = Lease(
 
 
 class Request:
+    """Its `address` and `size` are 0 until it has been placed."""
+
     def __init__(self, session: Session, describe: Callable[[], str]) -> None:
         """`describe` names the work for an error. It runs before any reboot, so it may read the body."""
         self.session = session
@@ -50,13 +53,18 @@ class Request:
         #: Measures the next run, whatever clocks and budgets there are.
         self.meter: Meter | None = None
         self.guard_bytes = session.guard_bytes
-        #: Buffers passed only as const, with their places in the call: checked after the pieces.
-        self.const_ranges: list[tuple[int, int, str, Block]] = []
+        #: In the table of guards, these follow the pieces.
+        self.const_ranges: list[guards.ConstRange] = []
         #: What the test itself has written while the request was stopped.
         self.patches: list[tuple[int, bytes]] = []
         self._boot = session.boot
         self._arena = session.arena
-        self.size = self._body_size = self._reply_end = self.table = self._guard_count = 0
+        self.size = self._body_size = self._guard_count = 0
+        #: The address of its table of guards.
+        self.table = 0
+        #: The offset at which the writable arguments end; 0 if there are none.
+        self._writable_end = 0
+        #: All that follows the body, in parts, until it has been sent.
         self._tail: list[Any] | None = None
         if session.core.debug is not None:
             session.core.flow.begin_operation()
@@ -80,32 +88,21 @@ class Request:
         return max(0, self._arena.heap.largest()[1] - _HEADER_SIZE - METER_SIZE - staged) & -wire.ALIGN
 
     def place(self, body_size: int) -> None:
+        """Find room for it on the device, and give the arguments their addresses. Nothing is sent yet."""
         self._boot.check()  # an argument may have brought another image back
-        pieces, width = self.arguments.pieces, self.guard_bytes
-        self._body_size = body_size = wire.aligned(body_size)
-        offset = _HEADER_SIZE + body_size
-        if len(pieces) > 1:
-            pieces.sort(key=lambda piece: piece.access is not Access.WRITABLE)
-        for piece in pieces:
-            piece.address = offset = offset + width + piece.skew
-            offset += piece.size
-            if piece.access is Access.WRITABLE:
-                self._reply_end = offset
-            offset = wire.aligned(offset + width)
-        if self.arguments.references and width:
-            self.const_ranges = guards.const_ranges(self.arguments.references)
-        self._guard_count = len(pieces) + len(self.const_ranges)
-        size = offset + wire.GUARD.size * self._guard_count
-        try:
-            self.address = address = self._arena.take(size, "the arguments of the call")
-        except (Derailed, DeviceLost) as error:  # making room runs the runtime
-            raise recovery.explain(
-                self.session, error, "poisoning the last call's arguments"
-            ) from error.__cause__
-        self.size, self.body_address, self.table = size, address + _HEADER_SIZE, address + offset
-        for piece in pieces:
+        arguments = self.arguments
+        self._body_size = wire.aligned(body_size)
+        table_offset = self._lay_out_pieces()
+        if arguments.references and self.guard_bytes:
+            self.const_ranges = guards.const_ranges(self.session, arguments.references)
+        self._guard_count = len(arguments.pieces) + len(self.const_ranges)
+        size = table_offset + wire.GUARD.size * self._guard_count
+
+        address = self.address = self._take_room(size)
+        self.size, self.body_address, self.table = size, address + _HEADER_SIZE, address + table_offset
+        for piece in arguments.pieces:
             piece.address += address
-        self.arguments.fix_addresses()
+        arguments.fix_addresses()
         self._tail = self._encode_tail()
 
     def run(self, op: wire.Op, body: bytes | bytearray, reply_size: int) -> bytes:
@@ -134,6 +131,7 @@ class Request:
         return reply[_HEADER_SIZE:]
 
     def send(self, op: wire.Op, body: bytes | bytearray, stay: bool, meter_address: int = 0) -> None:
+        """Write it to the device. With `stay`, the runtime answers at the doorbell and waits there."""
         arena = self._arena
         flags = wire.STAY * stay | wire.GUARDED * (self.guard_bytes > 0)
         header = wire.HEADER.pack(
@@ -142,7 +140,7 @@ class Request:
         tail, self._tail = self._tail, None  # a second run finds the arguments there
         gap = self._body_size - len(body)
         write = self.session.memory.write
-        if tail and gap <= 256:
+        if tail and gap <= _LONGEST_GAP:
             write(self.address, b"".join([header, body, bytes(gap), *tail]))
             return
         write(self.address, header + body)
@@ -150,12 +148,13 @@ class Request:
             write(self.body_address + self._body_size, b"".join(tail))
 
     def send_arguments(self) -> None:
-        """For whoever writes parts of the body directly: sent with it, the arguments may blank those."""
+        """Call this before writing into the body directly, or `send` would fill that part with zeros."""
         tail, self._tail = self._tail, None
         if tail:
             self.session.write(self.body_address + self._body_size, b"".join(tail))
 
     def judge(self, reply: bytes, meter: Meter | None = None) -> None:
+        """Raise if the runtime found damage, or the budget exceeded."""
         status, detail = wire.STATUS.unpack_from(reply)
         if status == wire.OVER_BUDGET and meter is not None:
             raise meter.exceeded(self.what())
@@ -163,15 +162,16 @@ class Request:
         if status != wire.DONE and not excused:
             with self.session.doing(self.what()):
                 raise guards.verdict(self.session, status, detail, self.what(), self)
+        self._arena.suspect = None
         if meter is not None:
             meter.conclude(self.what)
 
     def copy_back(self) -> None:
         """Bring back what C wrote, and refuse what it kept."""
         pieces = self.arguments.pieces
-        if self._reply_end:
+        if self._writable_end:
             start = pieces[0].address
-            content = memoryview(self.session.read(start, self.address + self._reply_end - start))
+            content = memoryview(self.session.read(start, self.address + self._writable_end - start))
             for piece in pieces:
                 if piece.access is Access.WRITABLE:
                     part = content[piece.address - start : piece.address - start + piece.size]
@@ -198,6 +198,7 @@ class Request:
         return Pointer(address, ctype, self.session, _SPENT if spent else self.session.lifetime_at(address))
 
     def close(self) -> None:
+        """Give its memory back. The arguments are poisoned by the next request, which saves a round trip."""
         if not self.size or not self._boot.alive:
             return
         size, self.size = self.size, 0
@@ -207,7 +208,29 @@ class Request:
         else:
             self._arena.heap.give(self.address, size)
 
+    def _lay_out_pieces(self) -> int:
+        """Set each piece's address to its offset in the request, and return the offset after the last."""
+        pieces, width = self.arguments.pieces, self.guard_bytes
+        if len(pieces) > 1:
+            pieces.sort(key=lambda piece: piece.access is not Access.WRITABLE)
+        offset = _HEADER_SIZE + self._body_size
+        for piece in pieces:
+            piece.address = offset + width + piece.skew
+            end = piece.address + piece.size
+            if piece.access is Access.WRITABLE:
+                self._writable_end = end
+            offset = wire.aligned(end + width)
+        return offset
+
+    def _take_room(self, size: int) -> int:
+        try:
+            return self._arena.take(size, "the arguments of the call")
+        except (Derailed, DeviceLost) as error:  # making room runs the runtime
+            public = recovery.explain(self.session, error, "poisoning the last call's arguments")
+            raise public from error.__cause__
+
     def _encode_tail(self) -> list[Any]:
+        """Each piece between its guards, then the table that describes them to the runtime."""
         parts: list[Any] = []
         table = []
         at, width = self.body_address + self._body_size, self.guard_bytes
@@ -219,7 +242,7 @@ class Request:
             at = following
             checked = piece.access is Access.FROZEN or (piece.access is Access.CONST and width > 0)
             table.append(wire.GUARD.pack(piece.address, piece.size, width, pattern, checked, 0))
-        table += [wire.GUARD.pack(address, size, 0, 0, True, 0) for address, size, _, _ in self.const_ranges]
+        table += [wire.GUARD.pack(const.address, const.size, 0, 0, True, 0) for const in self.const_ranges]
         return parts + table
 
     def _refuse_if_staged(self, address: int, place: str) -> None:
@@ -232,6 +255,7 @@ class Request:
                 )
 
     def what(self) -> str:
+        """The work's name, for an error."""
         with contextlib.suppress(HilError):
             return self.describe()
         return "the call"

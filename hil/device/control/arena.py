@@ -68,6 +68,8 @@ class Arena:
         self.table = 0
         #: The previous call's arguments, which the next request is to poison.
         self.spent: tuple[int, int] | None = None
+        #: What may have damaged a buffer's guards since they were last checked, worded for a message.
+        self.suspect: str | None = None
         self._memory = memory
         self._workspace = workspace
         self._boot = boot
@@ -113,6 +115,16 @@ class Arena:
         index = bisect.bisect(self._addresses, address)
         block = self.blocks[self._addresses[index - 1]] if index else None
         return block if block is not None and address <= block.address + block.size else None
+
+    def note_write(self, address: int, size: int) -> None:
+        """A raw write that covers a guard is no fault of the call that will find the damage."""
+        end = address + size
+        first = max(0, bisect.bisect(self._addresses, address) - 1)
+        for origin in self._addresses[first : bisect.bisect(self._addresses, end) + 1]:
+            block = self.blocks[origin]
+            for guard in (origin - block.width, origin + block.size):
+                if max(address, guard) < min(end, guard + block.width):
+                    self.suspect = f"a write from Python, of {size} bytes at {address:#x}"
 
     def _release(self, block: Block) -> None:
         if block.width:

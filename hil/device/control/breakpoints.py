@@ -19,7 +19,7 @@ Trap = Callable[[], None]
 
 class Breakpoints:
     def __init__(self, before_change: Callable[[], None]) -> None:
-        self.traps: dict[int, Trap] = {}
+        self._traps: dict[int, list[Trap]] = {}  # the last one is in force
         self._before_change = before_change
         self._wanted: Counter[int] = Counter()
         self._optional: list[int] = []
@@ -31,6 +31,10 @@ class Breakpoints:
     def __contains__(self, address: int) -> bool:
         return address in self._set
 
+    def trap_at(self, address: int) -> Trap | None:
+        traps = self._traps.get(address)
+        return traps[-1] if traps else None
+
     def add(self, address: int, trap: Trap | None = None, *, optional: bool = False) -> None:
         """An optional breakpoint gives up its comparator when another one needs it."""
         self._touch()
@@ -39,20 +43,18 @@ class Breakpoints:
         else:
             self._wanted[address] += 1
         if trap is not None:
-            self.traps[address] = trap
+            self._traps[address] = [trap]
 
     @contextlib.contextmanager
     def trapping(self, address: int, trap: Trap) -> Iterator[None]:
-        shadowed, traps = self.traps.get(address), self.traps
+        """It hides any earlier trap at that address. Such blocks may end in any order."""
+        traps = self._traps.setdefault(address, [])
         with self.at([address]):
-            traps[address] = trap
+            traps.append(trap)
             try:
                 yield
             finally:
-                if shadowed is None:
-                    del traps[address]
-                else:
-                    traps[address] = shadowed
+                traps.remove(trap)
 
     @contextlib.contextmanager
     def at(self, addresses: Iterable[int] = (), watches: Iterable[tuple[int, int]] = ()) -> Iterator[None]:
@@ -69,8 +71,21 @@ class Breakpoints:
             watched -= watches
             self._touch()
 
+    @contextlib.contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Without the watchpoints that are wanted now."""
+        watched = self._watched
+        lifted = watched.copy()
+        watched.clear()
+        self._changed |= bool(lifted)
+        try:
+            yield
+        finally:
+            watched += lifted
+            self._changed |= bool(lifted)
+
     def clear(self) -> None:
-        self.traps, self._wanted, self._watched, self._optional = {}, Counter(), Counter(), []
+        self._traps, self._wanted, self._watched, self._optional = {}, Counter(), Counter(), []
         self._changed = True
 
     def apply(self, debug: DebugDevice, *, without: int | None = None) -> None:

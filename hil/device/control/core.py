@@ -22,12 +22,13 @@ from hil.device.control.breakpoints import Breakpoints
 from hil.device.control.flow import Derailed, Flow, Why
 from hil.device.control.lifetime import Lease
 from hil.device.control.privilege import allow_execution, gain_privilege, stay_awake
-from hil.device.control.workspace import Workspace
+from hil.device.control.workspace import SCALAR_OFFSET, Workspace
 from hil.errors import HilError, OutOfMemory, Unsupported
 
 DEFAULT_TIMEOUT_S = 10.0
 _RED_ZONE = 128  # System V x86-64 lets a leaf function use this much below its stack pointer
 _MOST_LEVELS = 16
+_MSR_BYTES = 4
 _LEAST_STACK = 384  # for the runtime's own frames, above the canary
 _CONTROL_TIMEOUT_S = 5.0  # the runtime's own chores must not fail under a user's tight timeout
 
@@ -198,12 +199,9 @@ class Core:
         if not self.is_idle:
             return
         self.quiesce()
-        level, workspace = self.levels[-1], self.workspace
+        level = self.levels[-1]
         if level.entered:
-            self.backend.write(workspace.control, wire.control(wire.Op.LEAVE))
-            with self.breakpoints.at([workspace.left]):
-                self.launch(workspace.control)
-                self.flow.follow([workspace.left], time.monotonic() + _CONTROL_TIMEOUT_S, cancellable=False)
+            self._leave()
         self.levels.pop()
         level.undo.close()
 
@@ -224,6 +222,22 @@ class Core:
         level.rest()
         self.chore(wire.Op.NOTHING)
         return True
+
+    def _leave(self) -> None:
+        """Put back the system state. What is pending stays so, for a breakpoint to catch."""
+        flow, workspace = self.flow, self.workspace
+        deadline = time.monotonic() + _CONTROL_TIMEOUT_S
+        self.backend.write(workspace.control, wire.control(wire.Op.LEAVE))
+        with self.breakpoints.at([workspace.left]):
+            self.launch(workspace.control)
+            flow.follow([workspace.left], deadline, cancellable=False)
+            if not flow.debug.target.is_cortex_m:
+                return
+            flow.debug.jump(workspace.unmask)
+            flow.debug.step()
+            if flow.debug.why_halted().pc != workspace.unmask + _MSR_BYTES:
+                flow.resume()  # this server has stepped into a handler, which must return first
+                flow.follow([workspace.left], deadline, cancellable=False)
 
     def _check_bell(self) -> None:
         if self.bell is not None and self.bell.is_overwritten:
@@ -254,10 +268,21 @@ class Core:
                         allow_execution(debug, workspace.code, level.undo)
             # Undone first: pc must have left the runtime before its RAM is non-executable again.
             level.undo.callback(debug.restore_context, context)
+        if self.levels:
+            self._keep_announcement(level.undo)
         level.stack_top = top & -wire.ALIGN
         self._write_mailbox(wire.MAILBOX_STACK_TOP, level.stack_top, limit)
         self.levels.append(level)
         self.pristine = False
+
+    def _keep_announcement(self, undo: contextlib.ExitStack) -> None:
+        """A pending interrupt is taken before the outer level has read where its stack and request are."""
+        word, workspace = self.backend.target.word_size, self.workspace
+        words = wire.MAILBOX_REQUEST + 1 - wire.MAILBOX_STACK_TOP
+        told = workspace.mailbox + wire.MAILBOX_STACK_TOP * word, words * word
+        for address, size in (told, (workspace.control, SCALAR_OFFSET)):
+            undo.callback(self.backend.write, address, self.backend.read(address, size))
+        undo.callback(setattr, self, "_announced", self._announced)
 
     def _announce(self, request: int) -> int:
         """Name the next request to a halted runtime. Returns where to enter it."""

@@ -144,10 +144,10 @@ class Flow:
             self.debug.resume()
 
     def _serve_trap(self, pc: int) -> bool:
-        trap = self.breakpoints.traps.get(pc)
+        trap = self.breakpoints.trap_at(pc)
         if trap is None:
             return False
-        with self.aside():
+        with self.aside(), self.breakpoints.unwatched():  # what a mock calls is no part of the watched run
             trap()
         return True
 

@@ -84,6 +84,11 @@ class Workspace:
         return self.address_of("hil_left")
 
     @functools.cached_property
+    def unmask(self) -> int:
+        """Only on Cortex-M."""
+        return self.address_of("hil_unmask")
+
+    @functools.cached_property
     def mailbox(self) -> int:
         return self.address_of("hil_mailbox")
 

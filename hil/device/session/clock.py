@@ -55,6 +55,7 @@ class Timing:
         self.current: Meter | None = None
 
     def start(self, clock: Clock) -> None:
+        self._refuse_inside_count("a clock")
         self._counts[clock] = 0
         self._update()
 
@@ -102,6 +103,7 @@ class Timing:
                 f"{core.backend.target.name} counts {unit}, and this budget gives only "
                 f"{' and '.join(given)}; add {unit}=..."
             )
+        self._refuse_inside_count("a budget")
         limit = min(int(given[unit]), 1 << 62)
         self._budgets.append(limit)
         self._update()
@@ -110,6 +112,10 @@ class Timing:
         finally:
             self._budgets.remove(limit)
             self._update()
+
+    def _refuse_inside_count(self, what: str) -> None:
+        if self.current is not None:
+            raise Unsupported(f"{what} cannot begin in a mock, inside a call that is itself counted")
 
     def _update(self) -> None:
         self.active = bool(self._counts or self._budgets)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -106,6 +107,13 @@ class Interceptor:
             with session.doing(f"ending the mock of {name}()"):
                 mocked.installed.close()
 
+    def mocked_entry(self, name: str, address: int) -> int | None:
+        """The entry of the function `name`, if it holds `address` and is mocked."""
+        for mocked in self._mocks:
+            if mocked.callee.name == name and 0 <= address - mocked.address < mocked.callee.function.size:
+                return mocked.address
+        return None
+
     def callback(self, ctype: FunctionType, function: Callable[..., object], what: str) -> int:
         """A C function pointer that leads to `function`."""
         session = self._session
@@ -114,7 +122,7 @@ class Interceptor:
         first = session.core.workspace.address_of("hil_callbacks")
         thumb_bit = session.core.backend.target.is_cortex_m
         for address, known in self._callbacks.items():
-            if known.function == function and known.ctype.name == ctype.name:
+            if _is_same(known.function, function) and known.ctype.name == ctype.name:
                 known.passed_in = operation
                 return address | thumb_bit
         if len(self._callbacks) == wire.CALLBACKS:
@@ -162,6 +170,12 @@ class Interceptor:
                 call.answer(result, f"the result of {what}")
 
         return trap
+
+
+def _is_same(a: Callable[..., object], b: Callable[..., object]) -> bool:
+    """Two objects that are merely equal each have their own state. `x.method` is a new object each time."""
+    is_method = isinstance(a, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType)
+    return a is b or (is_method and a == b)
 
 
 class _InterceptedCall:

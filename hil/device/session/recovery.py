@@ -75,6 +75,7 @@ def abandon(session: Session, depth: int, *, clean: bool = True) -> None:
     """Drop the request at that depth, if one is under way. Unless it is `clean`, that takes a reboot."""
     core = session.core
     if depth < len(core.levels) and core.levels[depth].busy:
+        session.arena.suspect = "an earlier call, which was abandoned"
         with Attempt(session, "abandoning a call"):
             if not clean or core.debug is None or not core.abandon(core.levels[depth]):
                 session.fail()

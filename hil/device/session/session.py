@@ -217,6 +217,7 @@ class Session:
         with self.doing("writing memory"):
             if self._arena is not None:
                 self._settle(address, len(data))
+                self._arena.note_write(address, len(data))
             self.memory.write(address, data)
         if self.stopped_runs and not self.core.flow.serving:
             for patches in self.stopped_runs.values():

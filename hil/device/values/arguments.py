@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -24,16 +24,24 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
+class Passed(NamedTuple):
+    """An argument that already lives on the device."""
+
+    reference: Reference
+    what: str  # its place in the call: "f(): x"
+    is_const: bool
+
+
 class Arguments:
     """The arguments of one request. What `pack` returns is complete only after `fix_addresses`."""
 
     def __init__(self, session: Session) -> None:
         self.pieces: list[Staged] = []
         self.by_label: dict[str, Staged] = {}
-        #: What was passed that already lives on the device: (it, its place in the call, whether as const).
-        self.references: list[tuple[Reference, str, bool]] = []
+        self.references: list[Passed] = []
         self._session = session
         self._word_size = session.core.backend.target.word_size
+        #: Where the address of a piece is to go, once it has one: (packed bytes, offset, piece).
         self._fixups: list[tuple[bytearray, int, Staged]] = []
         self._structs: dict[int, tuple[object, StructType, Staged]] = {}  # by the id of the value, kept alive
         self._unpacked: list[tuple[object, StructType, Staged]] = []
@@ -92,7 +100,7 @@ class Arguments:
             return self._stage_struct(target, value, what)
         address = lasting_address(self._session, pointer, value, what)
         if isinstance(value, Reference):
-            self.references.append((value, what, target.const))
+            self.references.append(Passed(value, what, target.const))
         return address
 
     def _stage_struct(self, target: StructType, value: object, what: str) -> Staged:
