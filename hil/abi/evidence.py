@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from hil.abi.classify import refuse
 from hil.abi.layout import parts, same_type
@@ -24,6 +24,22 @@ class Planner(Protocol):
     def readings(self, struct: StructType) -> list[Reading]: ...
     def lay_out(self, function: FunctionType, chosen: Mapping[CType, Reading]) -> CallPlan: ...
     def frame_offset(self, plan: CallPlan, place: str | int) -> int: ...
+
+
+class _Candidate(NamedTuple):
+    plan: CallPlan
+    misses: set[Sighting]  # that the plan does not explain
+    surprises: int  # how many of its readings are unlikely
+
+    @property
+    def certain_misses(self) -> int:
+        return sum(sighting.is_certain for sighting in self.misses)
+
+    def rivals(self, best: _Candidate) -> bool:
+        """Uncertain evidence is enough to refuse a call, but never to change it."""
+        if self.certain_misses > best.certain_misses or _places(self.plan) == _places(best.plan):
+            return False
+        return self.surprises == best.surprises or len(self.misses) < len(best.misses)
 
 
 def settled_plan(planner: Planner, function: FunctionType) -> CallPlan:
@@ -61,26 +77,23 @@ def _as_probed(
 def _best_plan(
     planner: Planner, function: FunctionType, choices: Mapping[StructType, list[Reading]]
 ) -> CallPlan:
-    def plan_for(readings: Sequence[Reading]) -> CallPlan:
-        return planner.lay_out(function, dict(zip(choices, readings, strict=True)))
-
-    plan = plan_for([readings[0] for readings in choices.values()])
     unsettled = [struct for struct, readings in choices.items() if len(readings) > 1]
-    if not unsettled:
-        return plan
-    seen = function.load_sightings()
+    seen = function.load_sightings() if unsettled else ()
+
+    def weigh(readings: Sequence[Reading]) -> _Candidate:
+        plan = planner.lay_out(function, dict(zip(choices, readings, strict=True)))
+        surprises = sum(not reading.is_likely for reading in readings)
+        return _Candidate(plan, _misses(planner, plan, seen), surprises)
+
+    plainest = weigh([readings[0] for readings in choices.values()])
     suspects = [struct for struct in unsettled if not _has_one_likely(choices[struct])]
-    if not suspects and not _misses(planner, plan, seen):
-        return plan
+    if not suspects and not plainest.misses:
+        return plainest.plan
     if math.prod(map(len, choices.values())) <= _MOST_COMBINATIONS:
-        ranked: dict[tuple[int, int], list[CallPlan]] = {}
-        for readings in itertools.product(*choices.values()):
-            plan = plan_for(readings)
-            surprises = sum(not reading.is_likely for reading in readings)
-            ranked.setdefault((_misses(planner, plan, seen), surprises), []).append(plan)
-        best = ranked[min(ranked)]
-        if len(set(map(_places, best))) == 1:
-            return best[0]
+        candidates = list(map(weigh, itertools.product(*choices.values())))
+        best = min(candidates, key=lambda candidate: (candidate.certain_misses, candidate.surprises))
+        if best.misses <= plainest.misses and not any(other.rivals(best) for other in candidates):
+            return best.plan
     raise refuse(
         (suspects or unsettled)[0],
         "its place depends on packing, alignment or unnamed bit-fields that the debug information leaves out",
@@ -96,9 +109,8 @@ def _places(plan: CallPlan) -> Hashable:
     return tuple((slot.pieces, slot.indirect) for slot in (*plan.slots, plan.result) if slot is not None)
 
 
-def _misses(planner: Planner, plan: CallPlan, seen: Sequence[Sighting]) -> int:
-    """How many parameters the function finds somewhere else than `plan` puts them."""
-    return len({sighting.parameter for sighting in seen if not _explains(planner, plan, sighting)})
+def _misses(planner: Planner, plan: CallPlan, seen: Sequence[Sighting]) -> set[Sighting]:
+    return {sighting for sighting in seen if not _explains(planner, plan, sighting)}
 
 
 def _explains(planner: Planner, plan: CallPlan, sighting: Sighting) -> bool:

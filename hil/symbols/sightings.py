@@ -2,7 +2,8 @@
 
 DWARF says where a parameter lives, which is often a copy that the function makes. So each register and stack
 word that could hold an argument is given a *marker*, a number of its own, and the markers are followed into
-the function. The first marker that turns up in a parameter says where that parameter arrived.
+the function. The first markers that turn up in a parameter say where it arrived. Not always for certain:
+after `s.a = s.b`, optimised code may show `s.a` first as the word that brought `s.b`.
 """
 
 from __future__ import annotations
@@ -31,21 +32,24 @@ _LONGEST_WALK = 2048  # bytes
 
 def sightings(program: Program, types: TypeReader, function: Die, entry: int) -> tuple[Sighting, ...]:
     """What can be seen of the parameters of the function that starts at `entry`. It may be nothing."""
-    found: list[Sighting] = []
+    found: dict[int | None, list[Sighting]] = {}
     with contextlib.suppress(*DAMAGE):
         copies = {child.first_origin: child for child in function.children(Tag.PARAMETER)}
         declared = (parameter.first_origin for parameter in declared_parameters(function)[0])
-        unseen = {index: copies[origin] for index, origin in enumerate(declared) if origin in copies}
+        watched = {index: copies[origin] for index, origin in enumerate(declared) if origin in copies}
         walk = _Walk(program, function, entry)
         for _ in walk.steps():
-            for index, parameter in list(unseen.items()):
-                if seen := list(walk.markers_in(parameter, types.read(parameter.type).size)):
-                    found += (Sighting(index, offset, place) for offset, place in seen)
-                    del unseen[index]
-            if not unseen:
+            for index, parameter in list(watched.items()):
+                seen = walk.sight(index, parameter, types.read(parameter.type).size)
+                # A copy fills up word by word. Any other change is an assignment.
+                if {s[:3] for s in seen} >= {s[:3] for s in found.get(index, ())}:
+                    found[index] = seen
+                if any(sighting.is_certain for sighting in seen):
+                    del watched[index]
+            if not watched:
                 break
-        found += (Sighting(None, 0, offset) for offset in walk.stack_words_loaded())
-    return tuple(found)
+        found[None] = [Sighting(None, 0, offset, is_certain=True) for offset in walk.stack_words_loaded()]
+    return tuple(sighting for seen in found.values() for sighting in seen)
 
 
 class _Walk:
@@ -98,16 +102,35 @@ class _Walk:
         offsets = (address - _CFA for address in self._loaded_from)
         return sorted(offset for offset in offsets if 0 <= offset < _STACK_WORDS * self.word_size)
 
-    def markers_in(self, parameter: Die, size: int) -> Iterator[tuple[int, str | int]]:
-        """Each offset in the parameter that now holds a marker, and the place that the marker stands for."""
+    def sight(self, index: int, parameter: Die, size: int) -> list[Sighting]:
+        """The markers that are in a parameter now."""
+        pieces = self._pieces(parameter)
+        places = {
+            offset: self._places[word]
+            for offset, word in self._contents(pieces, size)
+            if word in self._places
+        }
+        is_whole = size > self.word_size and places.keys() >= set(range(0, size, self.word_size))
+        # It lives where the caller put it, from first to last.
+        stays_put = (
+            isinstance(parameter.get(At.LOCATION), bytes)
+            and [piece.kind for piece in pieces] == ["memory"]
+            and pieces[0].number + size > _CFA
+        )
+        return [Sighting(index, offset, place, is_whole or stays_put) for offset, place in places.items()]
+
+    def _contents(self, pieces: list[Piece], size: int) -> Iterator[tuple[int, int | None]]:
+        """By offset, the words of an object."""
         start = 0
-        for piece in self._pieces(parameter):
-            length = size if piece.bits is None else piece.bits // 8
+        for piece in pieces:
             if piece.bit_offset or (piece.bits or 0) % 8:
                 return
-            for offset, word in self._words_in(piece, length):
-                if word in self._places:
-                    yield start + offset, self._places[word]
+            length = size if piece.bits is None else piece.bits // 8
+            if piece.kind == "register":
+                yield start, self._registers.get(self._names.get(piece.number, ""))
+            elif piece.kind == "memory":
+                for offset in range(0, min(length, _STACK_WORDS * self.word_size), self.word_size):
+                    yield start + offset, self._words.get(piece.number + offset)
             start += length
 
     def _pieces(self, parameter: Die) -> list[Piece]:
@@ -124,13 +147,6 @@ class _Walk:
         if address.startswith(OP_FBREG) and self._function.get(At.FRAME_BASE) == OP_CALL_FRAME_CFA:
             return False
         return self._pc < self._prologue_end and address == expression_at(parameter, At.LOCATION, self._entry)
-
-    def _words_in(self, piece: Piece, length: int) -> Iterator[tuple[int, int | None]]:
-        if piece.kind == "register":
-            yield 0, self._registers.get(self._names.get(piece.number, ""))
-        elif piece.kind == "memory":
-            for offset in range(0, min(length, _STACK_WORDS * self.word_size), self.word_size):
-                yield offset, self._words.get(piece.number + offset)
 
     def register(self, number: int) -> int:
         if (value := self._registers.get(self._names.get(number, ""))) is None:

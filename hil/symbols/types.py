@@ -117,6 +117,7 @@ class Sighting(NamedTuple):
     parameter: int | None  # None if it is not known which
     offset: int
     place: str | int  # a core register's name, or an offset into the stack arguments
+    is_certain: bool  # or else optimised code may have assigned it from there
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -100,19 +100,31 @@ LOOKALIKES = {
 }
 
 
-def check_lookalikes(fw):
+def refused_lookalikes(fw):
+    """Every other call must give the right answer."""
+    calls = {
+        "whole_of": ([{"low": 5, "whole": 0x89ABCDEF}], 0x89ABCDEF),
+        "reassign": ([1, {"n": 2, "m": 3}], 3),
+    }
     for ctype, value in LOOKALIKES.items():
         name = ctype.removeprefix("struct ")
-        assert (fw[f"take_{name}"](1, value), fw[f"between_{name}"](1, value, 300)) == (21, 321), name
-        assert fw[f"echo_{name}"](value) == value, name
-    assert fw.whole_of({"low": 5, "whole": 0x89ABCDEF}) == 0x89ABCDEF
+        calls[f"take_{name}"] = [1, value], 21
+        calls[f"between_{name}"] = [1, value, 300], 321
+        calls[f"echo_{name}"] = [value], value
+    refused = set()
+    for name, (arguments, expected) in calls.items():
+        try:
+            assert fw[name](*arguments) == expected, name
+        except hil.Unsupported:
+            refused.add(name)
+    return refused
 
 
 @pytest.mark.parametrize("build", ["soft-gcc", "hard-clang", "host-gcc"], indirect=True)
 def test_the_compiler_tells_lookalikes_apart(build):
     _, device = build
     fw = device.load(FIXTURES / "lookalikes.c")
-    check_lookalikes(fw)
+    assert not refused_lookalikes(fw)
     for ctype, value in LOOKALIKES.items():
         name = ctype.removeprefix("struct ")
         assert fw[f"relay_{name}"](lambda a, s, b: a + int(s["n"]) + b, value) == 321, name
@@ -122,7 +134,11 @@ def test_the_compiler_tells_lookalikes_apart(build):
 @ON_CORTEX_M
 @pytest.mark.parametrize("level", ["-O0", "-O2"])
 def test_prebuilt_code_tells_lookalikes_apart(build, level, tmp_path):
-    check_lookalikes(load_prebuilt(build[1], FIXTURES / "lookalikes.c", level, tmp_path))
+    refused = refused_lookalikes(load_prebuilt(build[1], FIXTURES / "lookalikes.c", level, tmp_path))
+    if level == "-O0":
+        assert not refused
+    # Optimised code that shows only part of a struct gives a hint, but no proof.
+    assert all(re.fullmatch("reassign|.*_packed_.*", name) for name in refused), refused
 
 
 @pytest.mark.parametrize("build", ["soft-gcc"], indirect=True)
