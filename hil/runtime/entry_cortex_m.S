@@ -150,6 +150,9 @@ end hil_park
 
 /* (primask, sp, sp_limit, mpu_ctrl or 0 if untouched) */
 function hil_switch_back
+#if MAINLINE || __ARM_ARCH >= 8
+    clrex                   /* as an exception return does: a call may have changed what `ldrex` read */
+#endif
     sync_caches
     movs r5, #0
     swap_limit r5, r6

@@ -248,6 +248,8 @@ class _Step:
             raise Unavailable
         address = caller["pc"]
         if self._tables[0].elf.machine == "arm" and _is_exception_return(address):
+            if bool(address & _ON_SECURE_STACK) != bool(address & _TO_SECURE_HANDLER):
+                raise Unavailable  # the frame is on a stack of the other security state
             self.caller = exception_frame({**caller, "lr": address}, self._read)
             self.caller["pc"] &= ~1
             self.caller_is_exact = True

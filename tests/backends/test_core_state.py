@@ -78,3 +78,27 @@ def test_a_secure_handler_s_report_has_the_non_secure_cause_and_place(m33, instr
     with pytest.raises(hil.DeviceFault, match=cause) as caught:
         m33.load(SOURCE).run_non_secure(SECURE_RAM, instruction, control)
     assert caught.value.backtrace[0].pc == NON_SECURE_CODE + 2
+
+
+def test_a_call_ends_an_exclusive_access_as_an_interrupt_would(tmp_path):
+    source = tmp_path / "exclusive.c"
+    source.write_text(
+        r"""
+        int word;
+        void nothing(void) {}
+        int store_fails(void)
+        {
+            int status;
+            __asm__ volatile("ldrex %0, [%1]\n .global between\n between: strex %0, %1, [%1]"
+                             : "=&r"(status) : "r"(&word) : "memory");
+            return status;
+        }
+        """
+    )
+    with hil.connect("qemu-cortex-m3") as device:
+        fw = device.load(source)
+        assert fw.store_fails() == 0
+        with fw.store_fails.start() as run:
+            run.until(int(device.address_of("between")))
+            fw.nothing()
+            assert run.finish() == 1

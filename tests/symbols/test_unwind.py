@@ -157,6 +157,13 @@ def test_at_a_handlers_entry(build):
         assert [frame.interrupted for frame in scene.frames()[:3]] == [False, True, False]
 
 
+def test_a_backtrace_ends_where_the_security_state_changes():
+    entry = next(s for s in scenes(GCC) if s.gdb[0]["function"] == "handler" and not on_process_stack(s))
+    assert len(entry.frames()) > 1
+    for crossing in (0xFFFFFFB9, 0xFFFFFFF8):
+        assert [frame.function for frame in entry.frames(lr=crossing)] == ["handler"]
+
+
 @pytest.mark.parametrize(
     ("code", "fpccr", "skipped", "size"),
     [
