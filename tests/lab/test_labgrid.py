@@ -43,7 +43,10 @@ for line in sys.stdin:
         async def call(): await getattr(session.stub, words[0])(request)
         session.loop.run_until_complete(call())
     session.loop.run_until_complete(session.sync_with_coordinator())
-    taken = [name for name, place in session.places.items() if place.acquired or place.reservation]
+    # Asked afresh, since labgrid 25.0 does not tell clients when a reservation has ended.
+    async def ask(): return await session.stub.GetPlaces(messages.GetPlacesRequest())
+    places = session.loop.run_until_complete(ask()).places
+    taken = [place.name for place in places if place.acquired or place.reservation]
     print(json.dumps({"taken": taken, "groups": len(session.resources.get("rack", {}))}), flush=True)
 """
 
