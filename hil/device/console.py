@@ -16,6 +16,7 @@ from hil.errors import ArgumentError, DeviceLost, DeviceTimeout
 __tracebackhide__ = True
 
 _SHOWN = 400
+_BITS_PER_BYTE = 10  # on a serial line, with its start and stop bits
 #: How long the firmware runs on after the last byte of input was taken, so that it can receive it.
 _INPUT_GRACE_S = 0.02
 
@@ -41,7 +42,13 @@ class Console:
         return taken
 
     def expect(self, pattern: str | bytes | re.Pattern[Any], timeout_s: float | None = None) -> re.Match[Any]:
-        """Run the firmware until it has printed literal text or a compiled regex, and consume through it."""
+        """Run the firmware until it has printed literal text or a compiled regex, and consume through it.
+
+            millivolts = int(device.console.expect(re.compile(r"vbat=(\\d+)\\n"))[1])
+
+        Output that has already arrived counts. Raises `DeviceTimeout` after `timeout_s`, which is
+        `device.timeout_s` by default; the firmware is then halted where it was, and can go on.
+        """
         session, output = self._session, self._session.output
         if not isinstance(pattern, str | bytes | re.Pattern):
             raise ArgumentError(f"console.expect takes text, bytes or a compiled regex, not {pattern!r}")
@@ -80,12 +87,19 @@ class Console:
         return match
 
     def write(self, data: str | bytes) -> None:
-        """Send input, running the firmware while it takes it."""
+        """Send input, text as UTF-8, running the firmware while it takes it.
+
+        Raises `DeviceTimeout` if some is left after `device.timeout_s`, and `Unsupported` if the target has
+        no way in.
+        """
         if not isinstance(data, str | bytes | bytearray | memoryview):
             raise ArgumentError(f"console.write takes text or bytes, not {data!r}")
+        try:
+            rest = data.encode() if isinstance(data, str) else bytes(data)
+        except UnicodeEncodeError as error:
+            raise ArgumentError(f"console.write cannot send this as UTF-8: {error}; pass bytes") from None
         session = self._session
         session.ensure()
-        rest = data.encode() if isinstance(data, str) else bytes(data)
         serial = session.output.serial
         done_at = time.monotonic() + _INPUT_GRACE_S
 
@@ -95,7 +109,9 @@ class Console:
                 taken = session.output.send(rest)
                 rest = rest[taken:]
                 now = time.monotonic()
-                done_at = max(done_at + (10 * taken / serial.baud if serial else 0), now + _INPUT_GRACE_S)
+                done_at = max(
+                    done_at + (_BITS_PER_BYTE * taken / serial.baud if serial else 0), now + _INPUT_GRACE_S
+                )
             return bool(rest) or time.monotonic() < done_at
 
         self._run("writing to the console", is_sending, session.core.timeout_s)

@@ -39,16 +39,9 @@ def run_until(session: Session, where: Where, when: Condition | None) -> Stop:
 def run_for(session: Session, duration_s: float) -> None:
     what = f"running for {duration_s:g} s"
     _check_no_call(session, what)
-    debug = session.core.flow.debug
+    flow = session.core.flow
     with _running(session, what) as deadline:
-        in_device_time = debug.halt_after(duration_s)
-        if in_device_time:
-            try:
-                session.core.flow.depart()
-                session.core.flow.follow((), deadline + duration_s)
-            finally:
-                if debug.wait(0) and debug.why_halted().last_registers is None:
-                    debug.halt_after(None)
+        in_device_time = flow.run_for(duration_s, deadline + duration_s)
     if not in_device_time:
         end = time.monotonic() + duration_s
         run_while(session, what, lambda: time.monotonic() < end)

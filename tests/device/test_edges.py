@@ -78,6 +78,14 @@ def test_a_callback_that_c_has_stored_is_never_given_to_another(fw):
     assert (fw.fire(0), fw.fire(1)) == (-1, 39)
 
 
+@pytest.mark.parametrize("board", ["host"], indirect=True)
+def test_a_callback_that_c_has_stored_out_of_sight_is_not_mistaken_for_another(fw):
+    for n in range(33):  # one more than there are stubs
+        assert fw.subscribe_on_heap(n, lambda n=n: n) == n
+    with pytest.raises(hil.StaleHandle, match="at most 32 different callables"):
+        fw.fire_from_heap(0)
+
+
 def test_equal_callbacks_are_not_the_same_callback(fw):
     @dataclass
     class Tally:
@@ -305,6 +313,7 @@ def test_a_mocks_own_calls_do_not_count_as_stack(board, fw):
         lambda device, fw: device.trigger_irq("UART0"),
         lambda device, fw: device.run_until("add", when=True),
         lambda device, fw: device.console.write(5),
+        lambda device, fw: device.console.write("\udc80"),
         lambda device, fw: device.console.read("5"),
         lambda device, fw: device.console.expect(5),
         lambda device, fw: device.console.expect("never", timeout_s=float("inf")),

@@ -52,3 +52,16 @@ def test_an_overrun_by_its_handler_needs_no_call_to_be_seen(board, fw):
     ):
         board.run_until(hil.written("total"))
     assert (fw.twice(1), fw.total) == (2, 1)
+
+
+@pytest.mark.parametrize("board", ["qemu-cortex-m3"], indirect=True)
+@pytest.mark.parametrize("from_the_mock", [False, True])
+def test_a_run_whose_time_ends_in_a_mocks_own_call_lets_that_finish(board, fw, from_the_mock):
+    with board.mock("sample", lambda: fw.dawdle(1_000_000) or 5):
+        board.trigger_irq(0)
+        if from_the_mock:
+            board.run_until("sample")
+        board.run_for(0.0001)
+    assert fw.total == 0  # the handler has not got to add it yet
+    board.run_for(0.0001)
+    assert fw.total == 5

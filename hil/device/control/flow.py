@@ -38,8 +38,12 @@ class Flow:
         self.on_stray_trap: Callable[[Halt], bool] = lambda halt: False
         #: How many traps are being served. What they call belongs to the operation that hit them.
         self.serving = 0
+        #: Counts the things that a user asks for, such as a call, each of which `cancel` can name.
         self.operation = 0
         self._cancelled = -1
+        self._has_alarm = False
+        #: The alarm rang in a call that a mock made, and takes effect when the mock has returned.
+        self._is_overdue = False
         self._next_poll = 0.0
 
     def begin_operation(self) -> None:
@@ -80,7 +84,24 @@ class Flow:
         pc = self.debug.read_registers(["pc"])["pc"]
         if pc in self.breakpoints and self.step(pc).reason not in (Reason.REQUEST, Reason.BREAKPOINT):
             return  # the next wait finds the core halted
-        self.resume()
+        if not self._time_is_up:
+            self.resume()
+
+    def run_for(self, duration_s: float, deadline: float) -> bool:
+        """Run the stopped core for that much of its own time. False, with nothing run, if it cannot tell."""
+        debug = self.debug
+        self._has_alarm = debug.halt_after(duration_s)
+        if not self._has_alarm:
+            return False
+        try:
+            self.depart()
+            if not self._time_is_up:
+                self.follow((), deadline)
+        finally:
+            self._has_alarm = self._is_overdue = False
+            if debug.wait(0) and debug.why_halted().last_registers is None:
+                debug.halt_after(None)
+        return True
 
     def step(self, pc: int) -> Halt:
         """Run the instruction at `pc`, or the whole of a trap."""
@@ -110,6 +131,11 @@ class Flow:
             if once_halted is not None and once_halted():
                 return None
             halt = self.debug.why_halted()
+            if halt.reason is Reason.REQUEST and self._has_alarm and self.serving:
+                self._has_alarm, self._is_overdue = False, True
+                self.debug.halt_after(None)
+                self.resume()
+                continue
             if halt.reason in (Reason.WATCHPOINT, Reason.REQUEST):
                 return halt
             if halt.reason is not Reason.BREAKPOINT:
@@ -122,6 +148,8 @@ class Flow:
                 self.check_time(deadline, cancellable)
                 self.depart()  # an outer run's breakpoint, met by a nested call
                 continue
+            if self._time_is_up:
+                return None
             self.check_time(deadline, cancellable)
             self._poll()
             self.resume()
@@ -142,6 +170,10 @@ class Flow:
         action()
         if self.debug.why_halted().reason is Reason.REQUEST:
             self.debug.resume()
+
+    @property
+    def _time_is_up(self) -> bool:
+        return self._is_overdue and not self.serving
 
     def _serve_trap(self, pc: int) -> bool:
         trap = self.breakpoints.trap_at(pc)

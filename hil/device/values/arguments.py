@@ -161,7 +161,7 @@ def lasting_address(session: Session, pointer: PointerType, value: object, what:
     if isinstance(value, Reference):
         return value._address_as(session, pointer, what)
     if isinstance(pointer.target, FunctionType) and callable(value):
-        return session.interceptor.callback(pointer.target, value, what)
+        return session.interceptor.callbacks.pointer_to(pointer.target, value, what)
     if isinstance(value, np.ndarray | bytes | bytearray | str | Mapping):
         fix = "it would live for one call only, and leave a dangling pointer; use device.put or device.new"
     elif isinstance(value, int | np.integer):

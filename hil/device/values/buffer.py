@@ -17,13 +17,22 @@ from hil.device.control.arena import Block
 from hil.device.values.staging import Array
 from hil.device.values.views import Place, View
 from hil.errors import ArgumentError
-from hil.symbols.types import ArrayType, CType
+from hil.symbols.types import ArrayType, CType, PointerType
 
 __tracebackhide__ = True
 
 
 class Buffer(View):
-    """An array on the device. Contiguous slices are live views too, and can be passed to C."""
+    """An array on the device, from `device.put` or `device.alloc`, or an array global.
+
+        x = device.put(np.zeros(8, np.int16))
+        x[2:4] = 1
+        fw.scale(x[4:], 4)
+        x.read()
+
+    Contiguous slices are live views too, and can be passed to C; any other index gives a read-only copy.
+    Every access reaches the device, and raises `StaleHandle` once the buffer is freed or its boot has ended.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -33,14 +42,14 @@ class Buffer(View):
         vars(self).update(shape=shape, dtype=dtype)
 
     def read(self) -> Array:
-        """A copy."""
+        """A copy, as a NumPy array of the same shape and dtype."""
         self._lifetime.check()
         array = np.empty(self.shape, self.dtype)
         self._session.read_into(self._address, array.reshape(-1).view(np.uint8).data)
         return array
 
     def write(self, value: object) -> None:
-        """Store an array of the same shape, or fill with one value."""
+        """Store an array of the same shape, or fill with one value. A misfit is an `ArgumentError`."""
         if isinstance(self._place.type, ArrayType) and not isinstance(
             value, np.ndarray | np.generic | int | float | complex
         ):
@@ -49,6 +58,7 @@ class Buffer(View):
             self._store(self._fit(value, self.shape))
 
     def tolist(self) -> Any:
+        """A copy, as nested lists."""
         return self.read().tolist()
 
     def __getitem__(self, key: Any) -> Any:
@@ -58,13 +68,7 @@ class Buffer(View):
             if isinstance(copy, np.ndarray):
                 copy.flags.writeable = False  # or a write to it would vanish
             return copy
-        if part.shape:
-            return part
-        return (
-            part.read()[()].item()
-            if isinstance(part._place.type, _Untyped) and not self.dtype.names
-            else part._one()
-        )
+        return part if part.shape else part._only_element()
 
     def __setitem__(self, key: Any, value: object) -> None:
         part = self._narrow(key)
@@ -83,8 +87,10 @@ class Buffer(View):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        if len(self.shape) == 1 and self.dtype.kind in "bifc":
-            return iter(list(self.tolist()))
+        ctype = self._place.type
+        has_pointers = isinstance(ctype, ArrayType) and isinstance(ctype.element, PointerType)
+        if len(self.shape) == 1 and self.dtype.kind in "biufc" and not has_pointers:
+            return iter(list(self.tolist()))  # in one read
         return (self[index] for index in range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -99,9 +105,11 @@ class Buffer(View):
     def __repr__(self) -> str:
         return f"<Buffer {self.dtype}[{', '.join(map(str, self.shape))}] at {self._address:#x}>"
 
-    def _one(self) -> Any:
+    def _only_element(self) -> Any:
         if not isinstance(self._place.type, _Untyped):
             return self._place.value()
+        if not self.dtype.names:
+            return self.read().item()
         return np.frombuffer(self._place.load(), self.dtype)[0]  # read-only, or a write to it would vanish
 
     def _store(self, array: Array) -> None:
@@ -138,29 +146,30 @@ class Buffer(View):
         for position, index in enumerate(keys):
             if not part.shape or isinstance(index, bool):
                 return None
-            length, inner = part.shape[0], part.shape[1:]
+            length = part.shape[0]
             if isinstance(index, int | np.integer):
                 if not -length <= index < length:
                     raise _BadIndex(f"index {index} is outside {self!r}")
-                start, shape = operator.index(index) % length, inner
+                part = part._rows(operator.index(index) % length, None)
             elif _is_range(index) and position == len(keys) - 1:
                 start, stop, _ = index.indices(length)
-                shape = (max(0, stop - start), *inner)
+                part = part._rows(start, max(0, stop - start))
             else:
                 return None
-            place, stride = part._place, math.prod(inner) * self.dtype.itemsize
-            if isinstance(place.type, ArrayType):
-                element = place.type.element.as_const() if place.type.const else place.type.element
-                ctype = element if shape is inner else array_of(element, shape[0])
-            else:
-                ctype = untyped(shape, self.dtype)
-            name = f"{place.name}[{start}]" if shape is inner else place.name
-            part = Buffer(
-                replace(place, address=place.address + start * stride, type=ctype, name=name),
-                shape,
-                self.dtype,
-            )
         return part
+
+    def _rows(self, start: int, count: int | None) -> Buffer:
+        """`count` rows along the first axis; with None, one row, without that axis."""
+        place, row_shape = self._place, self.shape[1:]
+        shape = row_shape if count is None else (count, *row_shape)
+        if isinstance(place.type, ArrayType):
+            row = place.type.element.as_const() if place.type.const else place.type.element
+            ctype = row if count is None else array_of(row, count)
+        else:
+            ctype = untyped(shape, self.dtype)
+        address = place.address + start * math.prod(row_shape) * self.dtype.itemsize
+        name = f"{place.name}[{start}]" if count is None else place.name
+        return Buffer(replace(place, address=address, type=ctype, name=name), shape, self.dtype)
 
     def _check_target(self, target: CType, what: str) -> None:
         element = self._place.type
