@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 
 import capstone
 from capstone import arm
@@ -17,7 +18,14 @@ _LOADS = (
     *(arm.ARM_INS_LDRH, arm.ARM_INS_LDRSH, arm.ARM_INS_LDRB, arm.ARM_INS_LDRSB),
 )
 _STORES = (arm.ARM_INS_STR, arm.ARM_INS_STRD, arm.ARM_INS_STRH, arm.ARM_INS_STRB)
-_SIGNS = {arm.ARM_INS_ADD: 1, arm.ARM_INS_ADDW: 1, arm.ARM_INS_SUB: -1, arm.ARM_INS_SUBW: -1}
+# Enough to work out an address in the frame, and to align one.
+_ARITHMETIC: dict[int, Callable[[int, int], int]] = {
+    **dict.fromkeys((arm.ARM_INS_ADD, arm.ARM_INS_ADDW), operator.add),
+    **dict.fromkeys((arm.ARM_INS_SUB, arm.ARM_INS_SUBW), operator.sub),
+    arm.ARM_INS_BIC: lambda value, mask: value & ~mask,
+    arm.ARM_INS_LSL: lambda value, count: value << count % 256,
+    arm.ARM_INS_LSR: lambda value, count: value >> count % 256,
+}
 _MULTIPLES = (arm.ARM_INS_LDM, arm.ARM_INS_LDMDB, arm.ARM_INS_STM, arm.ARM_INS_STMDB)
 
 
@@ -64,11 +72,13 @@ class Moves:
             return {"sp": _sum(self._registers.get("sp"), -_WORD * (len(operands) + doubles))}
         if kind == arm.ARM_INS_MOV or instruction.mnemonic == "movs":
             return {_NAMES[operands[0].reg]: self._value(operands[1])}
-        if kind in _SIGNS:
+        if kind in _ARITHMETIC:
             left, right = map(self._value, operands[-2:])
-            return {_NAMES[operands[0].reg]: None if right is None else _sum(left, _SIGNS[kind] * right)}
-        if kind in (arm.ARM_INS_BFC, arm.ARM_INS_BIC):  # these align the stack
-            return {_NAMES[operands[0].reg]: self._cleared(instruction)}
+            result = None if left is None or right is None else _ARITHMETIC[kind](left, right)
+            return {_NAMES[operands[0].reg]: result}
+        if kind == arm.ARM_INS_BFC:
+            value, mask = self._value(operands[0]), (1 << operands[2].imm) - 1 << operands[1].imm
+            return {_NAMES[operands[0].reg]: None if value is None else value & ~mask}
         if kind in (*_LOADS, *_STORES):
             return self._single(instruction)
         return self._multiple(instruction) if kind in _MULTIPLES else {}
@@ -77,14 +87,6 @@ class Moves:
         if operand.type == arm.ARM_OP_IMM:
             return int(operand.imm)
         return None if operand.shift.type else self._registers.get(_NAMES.get(operand.reg, ""))
-
-    def _cleared(self, instruction: capstone.CsInsn) -> int | None:
-        values = [self._value(operand) for operand in instruction.operands]
-        if instruction.id == arm.ARM_INS_BFC:
-            _, lowest, width = (operand.imm for operand in instruction.operands)
-            values[1:] = [(1 << width) - 1 << lowest]
-        value, mask = values[-2:]
-        return None if value is None or mask is None else value & ~mask
 
     def _single(self, instruction: capstone.CsInsn) -> dict[str, int | None]:
         """LDR, STR and their kin: `[base, #offset]`, with `!` or followed by a step."""
