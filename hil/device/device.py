@@ -53,10 +53,12 @@ class Device:
 
     @property
     def target(self) -> Target:
+        """Its description, with `name`, `cpu`, `memory` and `features`."""
         return self._session.core.backend.target
 
     @property
     def console(self) -> Console:
+        """What the firmware prints, and its input."""
         return self._console
 
     # Images
@@ -71,7 +73,15 @@ class Device:
         ready: str | None = None,
         ram: bool = False,
     ) -> Image:
-        """Build sources, or take linked firmware unchanged; flash it, boot it, and hold it at `ready`."""
+        """Build sources, or take linked firmware unchanged; flash it, boot it, and hold it at `ready`.
+
+            fw = device.load("fir.c", defines={"TAPS": 8}, mocks=["adc_read"])
+            fw = device.load("build/app.elf", ready="app_ready")
+
+        `mocks` names functions to keep interceptable, and supplies those that are undefined. `ram` links
+        sources to run from RAM. The previous Image and all buffers end.
+        Raises `BuildError` if the files do not build, or do not suit the target.
+        """
         loader = self._loader
         firmware = loader.describe(
             loader.files(files), loader.options(cflags, defines, include, mocks), ready, ram
@@ -81,7 +91,10 @@ class Device:
         return Image(binding)
 
     def attach(self, *elves: PathLike, ready: str | None = None) -> Image:
-        """Take the symbols of firmware that is already there, where it is halted. Nothing is flashed."""
+        """Take the symbols of firmware that is already there, where it is halted. Nothing is flashed.
+
+        Raises `BuildError` unless the device holds those files and runs them.
+        """
         binding = Binding(
             self._session, self._loader.describe_linked(self._loader.files(elves), ready), flashes=False
         )
@@ -95,7 +108,7 @@ class Device:
         defines: Mapping[str, object] | None = None,
         include: PathLike | Iterable[PathLike] = (),
     ) -> Image:
-        """Link more code beside the image, against its symbols."""
+        """Link more code beside the image, against its symbols. The result has the module's own names."""
         binding = names.binding_for(self._session, "the image for a module")
         module = Module.of(
             binding, self._loader.files(sources), self._loader.options(cflags, defines, include), ()
@@ -104,7 +117,10 @@ class Device:
         return Image(module)
 
     def kernel(self, name: str, signature: str | None = None) -> Kernel:
-        """A function with a stated signature, which is checked against any debug information."""
+        """A function by its name, with the signature that the debug information lacks or must agree with.
+
+        sinf = device.kernel("sinf", "float(float)")
+        """
         return names.kernel(self._session, name, signature)
 
     def address_of(self, name: str) -> Pointer:
@@ -118,26 +134,34 @@ class Device:
     # Memory
 
     def put(self, array: object, *, region: str | None = None, align: int | None = None) -> Buffer:
-        """Copy an array to the device, where it stays until it is freed or the test ends."""
+        """Copy an array, bytes or text to the device, where it stays until it is freed or the test ends.
+
+        `region` names RAM in the target file, and `align` is a power of two. Raises `OutOfMemory`.
+        """
         return allocation.put(self._session, array, region, align)
 
     def alloc(
         self, shape: int | Sequence[int], dtype: Any, *, region: str | None = None, align: int | None = None
     ) -> Buffer:
-        """A buffer full of poison, so that code which reads it before writing shows."""
+        """As `put`, but full of poison, so that code which reads it before writing shows."""
         return allocation.alloc(self._session, shape, dtype, region, align)
 
     def new(self, ctype: str, /, **members: object) -> Any:
-        """A zero-filled C object, by its type's name, with the given members set."""
+        """A zero-filled C object, by its type's name, with the given members set. It lasts as a buffer does.
+
+        fir = device.new("struct fir", taps=device.put(taps), n=len(taps))
+        length = device.new("uint32_t")  # an out-parameter, for length.read()
+        """
         return allocation.new(self._session, names.c_type(self._session, ctype), members)
 
     def pointer(self, address: int, ctype: str) -> Pointer:
-        """A pointer to a `ctype` at `address`."""
+        """A pointer to a `ctype` at `address`, such as `device.pointer(0x40004000, "uint32_t")`."""
         session = self._session
         pointer = pointer_to(names.c_type(session, ctype), self.target.word_size)
         return Pointer(_natural(address, "the address"), pointer, session, session)
 
     def read(self, address: int, n: int) -> bytes:
+        """`n` bytes of memory or of a peripheral's registers. It needs no image."""
         self._session.ensure()
         return self._session.read(_natural(address, "the address"), _natural(n, "the size"))
 
@@ -153,21 +177,27 @@ class Device:
         self._session.write(_natural(address, "the address"), raw)
 
     def read8(self, address: int) -> int:
+        """The unsigned byte at `address`."""
         return int.from_bytes(self.read(address, 1), "little")
 
     def read16(self, address: int) -> int:
+        """The unsigned halfword at `address`."""
         return int.from_bytes(self.read(address, 2), "little")
 
     def read32(self, address: int) -> int:
+        """The unsigned word at `address`."""
         return int.from_bytes(self.read(address, 4), "little")
 
     def write8(self, address: int, value: int) -> None:
+        """Store an unsigned byte. A value that does not fit is an `ArgumentError`."""
         self.write(address, _word(value, 1))
 
     def write16(self, address: int, value: int) -> None:
+        """Store an unsigned halfword. A value that does not fit is an `ArgumentError`."""
         self.write(address, _word(value, 2))
 
     def write32(self, address: int, value: int) -> None:
+        """Store an unsigned word. A value that does not fit is an `ArgumentError`."""
         self.write(address, _word(value, 4))
 
     @functools.cached_property
@@ -208,7 +238,10 @@ class Device:
     # Running firmware
 
     def run_until(self, where: Where, *, when: Condition | None = None) -> Stop:
-        """Let the firmware run on to a place, as `Run.until` does for a call."""
+        """Let the firmware run on to a place, as `Run.until` does for a call.
+
+        After `timeout_s` it raises `DeviceTimeout`, with the firmware halted where it was and able to go on.
+        """
         from hil.device import drive
 
         self._session.ensure()
@@ -229,7 +262,14 @@ class Device:
         drive.trigger_irq(self._session, _natural(n, "the interrupt's number"))
 
     def mock(self, name: str | Kernel, fn: Callable[..., object]) -> contextlib.AbstractContextManager[Mock]:
-        """Within the block, `fn` answers the calls of a C function. Its exceptions reach the test."""
+        """Within the block, `fn` answers the calls of a C function. Its exceptions reach the test.
+
+            with device.mock("adc_read", lambda channel: 512) as mock:
+                fw.sample_all()
+            assert mock.calls == [(0,), (1,)]
+
+        Raises `SymbolError` if the function was inlined or cloned, so that some calls would pass it by.
+        """
         if not callable(fn):
             raise ArgumentError(
                 f"a mock is a callable that gives the result, not {fn!r}; try lambda *args: {fn!r}"
@@ -262,10 +302,17 @@ class Device:
     def budget(
         self, *, cycles: float | None = None, instructions: float | None = None, ns: float | None = None
     ) -> contextlib.AbstractContextManager[None]:
-        """Bound each call inside the block, in whichever of the given units this target counts."""
+        """Bound each call inside the block, in whichever of the given units this target counts.
+
+            with device.budget(cycles=20_000, instructions=10_000):
+                fw.gcd(1071, 462)
+
+        A call over it raises `BudgetExceeded`. It is `Unsupported` if the target's unit is not given.
+        """
         return self._session.timing.budget({"cycles": cycles, "instructions": instructions, "ns": ns})
 
     def clock(self) -> Clock:
+        """A stopwatch for the time that calls take on the device. It counts from its `start()`."""
         return Clock(self._session)
 
     def cancel(self) -> None:
@@ -273,6 +320,7 @@ class Device:
         self._session.core.flow.cancel()
 
     def close(self) -> None:
+        """Give the target up. Linked firmware is left able to run on, and all handles end."""
         self._session.close()
 
     def __setattr__(self, name: str, value: object) -> None:

@@ -50,12 +50,13 @@ class Kernel(Reference, KernelBase):
 
     @property
     def signature(self) -> str:
+        """Its C type, as text."""
         return self._type.name
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         session = self._session
         if session.live is not self._lifetime:
-            self._lifetime.check()
+            self._lifetime.check()  # boots the image, if this test has not yet
         try:
             if kwargs:
                 args = tuple(self._callee.bind(args, kwargs))
@@ -71,7 +72,12 @@ class Kernel(Reference, KernelBase):
             raise error.with_traceback(None) from error.__cause__
 
     def map(self, /, *args: object, **kwargs: object) -> Any:
-        """One call per element of the broadcast scalar arguments, batched on the device. Returns an array."""
+        """One call per element of the broadcast scalar arguments, batched on the device. Returns an array.
+
+            fw.saturate.map(np.arange(-500, 500), 100)
+
+        What goes to a pointer parameter is passed whole to every call. An error names the case that failed.
+        """
         from hil.device.calls.batch import map_kernel
 
         return map_kernel(self._callee, args, kwargs)
@@ -85,7 +91,13 @@ class Kernel(Reference, KernelBase):
         shared_bytes: int = 0,
         optimize: bool = False,
     ) -> None:
-        """One call per thread of a grid of blocks, one after another, in one request."""
+        """One call per thread of a grid of blocks, one after another, in one request.
+
+            fw.scale.launch(xs, len(xs), 2.5, grid=4, block=8)
+
+        `grid` and `block` have one to three dimensions, and C finds its place in them through <hil.h>.
+        `optimize` promises that the result does not depend on them, so that one thread can do it all.
+        """
         from hil.device.calls.launch import launch_kernel
 
         launch_kernel(
@@ -93,7 +105,10 @@ class Kernel(Reference, KernelBase):
         )
 
     def measure(self, /, *args: object, **kwargs: object) -> Measurement:
-        """Call it, and give the result with the count and the stack that the call took."""
+        """Call it, and give the result with the count and the stack that the call took.
+
+        Raises `Unsupported` wherever the count could be wrong.
+        """
         session = self._session
         meter = session.timing.meter(stack=True)
         if meter is None:
@@ -107,7 +122,12 @@ class Kernel(Reference, KernelBase):
         return measurement
 
     def start(self, /, *args: object, **kwargs: object) -> Run:
-        """Begin a call, stopped at its first instruction. Use it in a `with` block."""
+        """Begin a call, stopped at its first instruction.
+
+        with fw.sort.start(data, len(data)) as run:
+            stop = run.until("sort.c:21")
+            run.finish()
+        """
         from hil.device.run import Run
 
         args = tuple(self._callee.bind(args, kwargs))
@@ -121,6 +141,7 @@ class Kernel(Reference, KernelBase):
         return self._callee.type
 
     def _express(self, types: tuple[type, ...]) -> Express | None:
+        """None if arguments of these types must take the general way."""
         if types not in self._expresses and len(self._expresses) < _MOST_EXPRESSES:
             self._expresses[types] = Express.of(self._callee, types)
         return self._expresses.get(types)

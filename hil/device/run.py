@@ -40,7 +40,7 @@ class Run:
         self._at_entry = True
         session.stopped_runs[self] = call.request.patches
         self._returned = False
-        self._results: list[object] = []
+        self._results: list[object] = []  # one, once it has finished; that may be None
         self.args = tuple(map(self._view, callee.labels, callee.plan.slots, args))
         core = session.core
         with self._guarded():
@@ -71,7 +71,10 @@ class Run:
         return self._arrived(stop, f"reached {where}" + (" with the condition true" if when else ""))
 
     def step(self) -> Stop:
-        """Run to the next line, into a called function if its source file is at hand."""
+        """Run to the next line, into a called function if its source file is at hand.
+
+        Raises `BreakpointNotReached` if the call returns first.
+        """
         self._check()
         stop = None
         if not self._returned:
@@ -80,7 +83,7 @@ class Run:
         return self._arrived(stop, "came to another line")
 
     def finish(self) -> Any:
-        """Let the call return, copy its arrays back, and give its result."""
+        """Let the call return, copy its arrays back, and give its result. It raises as a call does."""
         if self._results:
             return self._results[0]
         self._check()
@@ -115,13 +118,14 @@ class Run:
             raise StaleHandle(f"{self._callee.name}() was abandoned with the call that it was started inside")
 
     def _view(self, what: str, slot: Slot, value: object) -> object:
+        """What `args` shows for an argument: a view of its copy on the device, if it has one."""
         piece = self._call.request.arguments.by_label.get(what)
         if piece is None or not isinstance(slot.type, PointerType):
             return value
         address, target = piece.resolve(), slot.type.target
         if isinstance(target, StructType) and not piece.views:
             return Object(Place(self._session, self._open, address, target, what))
-        array = piece.views[0][0]
+        array = piece.views[0].array
         dtype = array.dtype.newbyteorder("=") if isinstance(value, np.ndarray) else array.dtype
         place = Place(self._session, self._open, address, untyped(array.shape, dtype), what)
         return Buffer(place, array.shape, dtype)
@@ -134,6 +138,7 @@ class Run:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Any error in the block ends the call."""
         try:
             yield
         except BaseException as error:

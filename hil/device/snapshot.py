@@ -46,7 +46,10 @@ class Snapshot:
         session.snapshots.add(self)  # a module comes back only at its first use in a boot
 
     def diff(self) -> list[Change]:
-        """The changes since the snapshot, in order of address. Buffers freed since are left out."""
+        """The changes since the snapshot, in order of address. Buffers freed since are left out.
+
+        Raises `StaleHandle` after a reboot.
+        """
         self._boot.check()
         changes: list[Change] = []
         for copy in sorted(self._copies, key=lambda copy: copy.address):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from hil.abi.conventions import Convention, convention_for
 from hil.abi.layout import align_up
@@ -136,81 +137,97 @@ def _below(target: Target, stack: Region) -> Region | None:
     return Region("stack guard", stack.origin - size, size) if size >= KIB else None
 
 
+class _Layout(NamedTuple):
+    """How a target's memory is divided for a source build, before anything is built."""
+
+    image: Placement
+    area: Area
+    #: Has the runtime, where that lies before the image. In flash it follows the image, and this is None.
+    workspace: Workspace | None
+
+
 class SourceBuilder:
     """Places and builds sources for one backend, and remembers the outcome."""
 
     def __init__(self, backend: LowLevelDevice) -> None:
         self._backend = backend
         self._target = backend.target
+        # The same image gives the same Firmware, which is how `Flasher` knows that it is there already.
         self._describe = functools.lru_cache(maxsize=32)(self._describe_image)
-        self._place = functools.cache(self._find_placement)
+        self._layout = functools.cache(self._lay_out)
 
     def build(self, files: Sequence[Path], options: Options, ready: str | None, ram: bool) -> Firmware:
-        ram = self._target.is_cortex_m and (
-            ram or not isinstance(self._backend, DebugDevice) or "flash" not in self._target.memory
-        )
-        if not self._target.is_cortex_m and not getattr(self._backend, "loads_objects", False):
-            raise Unsupported(
-                f"the {self._backend.device_type} backend cannot load code for {self._target.cpu}"
-            )
-        path = build_image(self._target, files, options, self._place(ram)[0])
-        firmware = self._describe(path, ", ".join(file.name for file in files), ready, ram)
+        target, backend = self._target, self._backend
+        if not target.is_cortex_m and not getattr(backend, "loads_objects", False):
+            raise Unsupported(f"the {backend.device_type} backend cannot load code for {target.cpu}")
+        can_flash = isinstance(backend, DebugDevice) and "flash" in target.memory
+        in_ram = target.is_cortex_m and (ram or not can_flash)
+        path = build_image(target, files, options, self._layout(in_ram).image)
+        firmware = self._describe(path, ", ".join(file.name for file in files), ready, in_ram)
         firmware.options = options
-        firmware.recompile = functools.partial(build_probes, self._target, files, options, None)
+        firmware.recompile = functools.partial(build_probes, target, files, options, None)
         return firmware
 
-    def _find_placement(self, ram: bool) -> tuple[Placement, Area, Workspace | None]:
-        """The image's place; and the runtime's, unless that depends on where the image ends."""
-        backend, memory = self._backend, self._target.memory
-        spare = spare_area(backend)
-        area = spare or divide(backend, memory["ram"])
+    def _lay_out(self, in_ram: bool) -> _Layout:
+        memory = self._target.memory
+        spare = spare_area(self._backend)
+        area = spare or divide(self._backend, memory["ram"])
         data = memory["ram"] if spare else area.rest
-        top = area.stack.end
         if not self._target.is_cortex_m:
-            flash = memory["flash"]
-            workspace = furnish(self._target, area, Region("flash", flash.origin, _HOST_RUNTIME_SIZE), [])
-            code = between("flash", flash.origin + _HOST_RUNTIME_SIZE, flash.end)
-            return Placement(code, data, top), area, workspace
-        if not ram:
-            return (
-                Placement(memory["flash"], data, top, stack_guard=_below(self._target, area.stack)),
-                area,
-                None,
-            )
-        workspace = runtime_in_ram(backend, replace(area, rest=data))
+            return self._lay_out_on_host(area, data)
+        if in_ram:
+            return self._lay_out_in_ram(area, data)
+        guard = _below(self._target, area.stack)
+        return _Layout(Placement(memory["flash"], data, area.stack.end, stack_guard=guard), area, None)
+
+    def _lay_out_on_host(self, area: Area, data: Region) -> _Layout:
+        """The range that stands for flash has the runtime, then the image."""
+        flash = self._target.memory["flash"]
+        workspace = furnish(self._target, area, Region("flash", flash.origin, _HOST_RUNTIME_SIZE), [])
+        code = between("flash", flash.origin + _HOST_RUNTIME_SIZE, flash.end)
+        return _Layout(Placement(code, data, area.stack.end), area, workspace)
+
+    def _lay_out_in_ram(self, area: Area, ram: Region) -> _Layout:
+        """The runtime, then half of what is left for the image's code, and half for its data."""
+        workspace = runtime_in_ram(self._backend, replace(area, rest=ram))
         (rest,) = workspace.free_ram
         origin = align_up(rest.origin, _VECTOR_ALIGN)
         middle = align_up((origin + rest.end) // 2, KIB)
-        code, data = between("ram", origin, middle), between("ram", middle, rest.end)
-        talks = isinstance(backend, DebugDevice)  # nobody else would serve a semihosting trap
-        return Placement(code, data, top, vectors_at_origin=False, semihosting=talks), area, workspace
+        image = Placement(
+            between("ram", origin, middle),
+            between("ram", middle, rest.end),
+            area.stack.end,
+            vectors_at_origin=False,
+            semihosting=isinstance(self._backend, DebugDevice),  # nobody else would serve its traps
+        )
+        return _Layout(image, area, workspace)
 
-    def _describe_image(self, path: Path, name: str, ready: str | None, ram: bool) -> Firmware:
-        target, elf = self._target, ElfFile(path, name)
-        placement, area, early = self._place(ram)
-        code_end = end_within(placement.code, [elf])
-        data = placement.data
+    def _describe_image(self, path: Path, name: str, ready: str | None, in_ram: bool) -> Firmware:
+        target, elf, layout = self._target, ElfFile(path, name), self._layout(in_ram)
+        free_data = layout.image.data
         if target.is_cortex_m:
             data_end = elf.symbol("hil_data_end")
             assert data_end is not None
-            data = between(data.name, aligned(data_end.address), data.end)
-        free_ram = [data if target.memory["ram"].contains(area.stack.origin) else area.rest]
-
-        def find_workspace() -> Workspace:
-            # A coarse step lets small images share one build of the runtime, and one flashing.
-            step = 16 * KIB if placement.code.size >= 128 * KIB else KIB
-            if early is None:
-                code = between("flash", align_up(code_end, step), placement.code.end)
-                return furnish(target, area, code, free_ram)
-            code = between(
-                "modules", align_up(code_end, KIB if ram else _HOST_RUNTIME_SIZE), placement.code.end
-            )
-            return replace(early, free_ram=tuple(free_ram), free_code=code)
+            free_data = between(free_data.name, aligned(data_end.address), free_data.end)
 
         def find_free(region: Region) -> Region:
-            return (
-                data if region.name == "ram" else between(region.name, end_within(region, [elf]), region.end)
-            )
+            if region.name == "ram":
+                return free_data
+            return between(region.name, end_within(region, [elf]), region.end)
 
-        by_hand = ram or not target.is_cortex_m
+        find_workspace = functools.partial(self._workspace_beside, elf, layout, free_data)
+        by_hand = in_ram or not target.is_cortex_m
         return Firmware(name, (elf,), elf.chunks, find_workspace, find_free, ready, started_by_hand=by_hand)
+
+    def _workspace_beside(self, elf: ElfFile, layout: _Layout, free_data: Region) -> Workspace:
+        """Share out what the image has left of its code and data regions."""
+        target, area, code = self._target, layout.area, layout.image.code
+        code_end = end_within(code, [elf])
+        shares_ram = target.memory["ram"].contains(area.stack.origin)  # else ours is the backend's spare RAM
+        free_ram = (free_data if shares_ram else area.rest,)
+        if layout.workspace is None:
+            # A coarse step lets small images share one build of the runtime, and one flashing.
+            step = 16 * KIB if code.size >= 128 * KIB else KIB
+            return furnish(target, area, between("flash", align_up(code_end, step), code.end), free_ram)
+        start = align_up(code_end, KIB if target.is_cortex_m else _HOST_RUNTIME_SIZE)
+        return replace(layout.workspace, free_ram=free_ram, free_code=between("modules", start, code.end))

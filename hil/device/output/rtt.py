@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from typing import NamedTuple
 
 from hil.backends.base import DebugDevice, LowLevelDevice
 
@@ -11,6 +12,14 @@ _HEADER = struct.Struct("<16sII")  # signature, up channels, down channels
 _RING = struct.Struct("<4xIIII4x")  # buffer, size, write offset, read offset
 _WRITE_OFFSET, _READ_OFFSET = 12, 16
 _MOST_CHANNELS = 256
+
+
+class _Ring(NamedTuple):
+    address: int  # of its descriptor
+    buffer: int
+    size: int
+    written: int
+    read: int
 
 
 class Rtt:
@@ -56,7 +65,8 @@ class Rtt:
             self._backend.write(at + _WRITE_OFFSET, ((written + count) % size).to_bytes(4, "little"))
         return count
 
-    def _ring(self, *, down: bool) -> tuple[int, int, int, int, int] | None:
+    def _ring(self, *, down: bool) -> _Ring | None:
+        """Channel 0 in one direction; None until the firmware has set it up."""
         signature, ups, downs = _HEADER.unpack(self._backend.read(self._address, _HEADER.size))
         if not signature.startswith(_SIGNATURE) or not 0 < ups <= _MOST_CHANNELS or (down and not downs):
             return None
@@ -64,4 +74,4 @@ class Rtt:
         buffer, size, written, read = _RING.unpack(self._backend.read(at, _RING.size))
         if max(written, read) >= size or self._backend.target.region_of(buffer, size) is None:
             return None
-        return at, buffer, size, written, read
+        return _Ring(at, buffer, size, written, read)

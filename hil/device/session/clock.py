@@ -35,10 +35,12 @@ class Clock:
         self._timing = session.timing
 
     def start(self) -> Self:
+        """Count from zero. Returns the clock."""
         self._timing.start(self)
         return self
 
     def stop(self) -> int:
+        """The count since `start`. Raises `Unsupported` if a call has failed meanwhile."""
         return self._timing.stop(self)
 
 

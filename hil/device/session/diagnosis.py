@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,12 +25,17 @@ from hil.errors import (
     MemoryCorruption,
     Unsupported,
 )
+from hil.target.model import Region
 
 if TYPE_CHECKING:
     from hil.device.session.session import Session
     from hil.symbols.unwind import Frame
 
 _FRAMES_SHOWN = 12
+# In bytes:
+_LARGEST_PUSH = 512
+_STACK_SEARCHED = 4096
+_LONGEST_ASSERT = 1024
 _ARGUMENT_REGISTERS = {
     "arm": ("r0", "r1", "r2", "r3"),
     "x86_64": ("rdi", "rsi", "rdx", "rcx"),
@@ -138,7 +144,13 @@ def _post_mortem(session: Session, halt: Halt, what: str) -> HilError:
     )
 
 
+def _c_int(register: int) -> int:
+    return ctypes.c_int32(register).value
+
+
 class _Crash:
+    """A core that has halted where it should not. The most specific explanation wins."""
+
     def __init__(self, session: Session, halt: Halt, registers: dict[str, int], what: str) -> None:
         self._session = session
         self._debug = debug = session.core.flow.debug
@@ -163,14 +175,8 @@ class _Crash:
                 f"{self._what} needs a privileged core, and this target cannot make it so where the firmware "
                 "is stopped; choose a `ready` point before the firmware drops its privilege"
             )
-        if self._overflowed():
-            assert self._workspace is not None
-            headline = f"{self._what}: {overflow_advice(self._workspace)}"
-            if not any(frame.function for frame in frames):
-                frames = []
-            if not frames and (deepest := self._deepest_caller()):
-                headline += f". The deepest call that can be traced is in {deepest}"
-            return MemoryCorruption(report(headline, frames), address=registers["sp"], backtrace=frames)
+        if self._workspace and self._has_overflowed(self._workspace.stack):
+            return self._overflow(self._workspace, frames)
         if fatal := self._fatal_call():
             frames = [frame for frame in frames if frame.function not in FATAL_FUNCTIONS] or frames
         cause = detail or fatal or self._cause()
@@ -180,6 +186,14 @@ class _Crash:
         return DeviceFault(
             report(f"{self._what} crashed: {cause}", frames), address=address, backtrace=frames
         )
+
+    def _overflow(self, workspace: Workspace, frames: Sequence[Frame]) -> MemoryCorruption:
+        headline = f"{self._what}: {overflow_advice(workspace)}"
+        if not any(frame.function for frame in frames):
+            frames = []
+            if deepest := self._deepest_caller(workspace.stack):
+                headline += f". The deepest call that can be traced is in {deepest}"
+        return MemoryCorruption(report(headline, frames), address=self._registers["sp"], backtrace=frames)
 
     def _cause(self) -> str:
         halt, fault = self._halt, self._fault
@@ -191,11 +205,16 @@ class _Crash:
             return "an unexpected reset, from a watchdog or the firmware's own request"
         if halt.reason is Reason.BREAKPOINT:
             return f"{faults.STRAY_BREAKPOINT} at {halt.pc:#x}"
+        return self._reported_cause()
+
+    def _reported_cause(self) -> str:
+        """With no fault registers to decode, as on the host: the backend's words, and what they suggest."""
+        halt, sp = self._halt, self._registers["sp"]
         cause = halt.detail or halt.reason.value
         if halt.address is not None and f"{halt.address:#x}" not in cause:
             cause += f" at {halt.address:#x}"
-        if self._workspace and not self._workspace.stack.contains(sp := self._registers["sp"] - 1):
-            return f"{cause}; the stack pointer is wild: {sp + 1:#x}"
+        if self._workspace and not self._workspace.stack.contains(sp - 1):
+            return f"{cause}; the stack pointer is wild: {sp:#x}"
         if halt.address == halt.pc and not self._name_at(halt.pc) and "SIGILL" not in cause:
             return f"{cause}; {faults.BAD_CALL}"
         if halt.address is not None and halt.address < faults.NULL_PAGE:
@@ -211,32 +230,36 @@ class _Crash:
         pc = self._registers.get("pc")
         for elf in (table.elf for table in self._session.tables):
             names = [s.name for s in elf.symbols if elf.code_address(s.address) == pc]
-            arguments = [self._registers.get(name, 0) for name in _ARGUMENT_REGISTERS[elf.machine]]
+            first, second, third, fourth = (
+                self._registers.get(r, 0) for r in _ARGUMENT_REGISTERS[elf.machine]
+            )
             if supplied := [name.removeprefix("hil_supplied_") for name in names if "hil_supplied_" in name]:
                 return (
                     f"it called {supplied[0]}(), which `mocks=` supplied, while nothing mocks it; "
                     f"use `with device.mock({supplied[0]!r}, ...)`"
                 )
-            if "__assert_func" in names:
-                return self._failed_assert(arguments[3], arguments[0], arguments[1])
-            if "__assert_fail" in names:
-                return self._failed_assert(arguments[0], arguments[1], arguments[2] & 0xFFFFFFFF)
+            if "__assert_func" in names:  # newlib's
+                return self._failed_assert(expression=fourth, file=first, line=_c_int(second))
+            if "__assert_fail" in names:  # glibc's
+                return self._failed_assert(expression=first, file=second, line=_c_int(third))
             if "abort" in names:
                 return "it called abort()"
             if "exit" in names or "_exit" in names:
-                return f"it called exit({(arguments[0] + 2**31) % 2**32 - 2**31})"
+                return f"it called exit({_c_int(first)})"
         return None
 
     def _failed_assert(self, expression: int, file: int, line: int) -> str:
         try:
             text, name = (
-                read_string(self._debug.read, at, 1024).decode(errors="replace") for at in (expression, file)
+                read_string(self._debug.read, at, _LONGEST_ASSERT).decode(errors="replace")
+                for at in (expression, file)
             )
         except HilError:
             return "an assert failed"
         return f"assert({text}) failed at {Path(name).name}:{line}"
 
     def _lacks_privilege(self, address: int | None) -> bool:
+        """Did an unprivileged call fail on our own memory, or on a system register?"""
         levels, workspace = self._session.core.levels, self._workspace
         if not levels or levels[-1].privileged or workspace is None:
             return False
@@ -247,25 +270,23 @@ class _Crash:
             for place in places
         )
 
-    def _overflowed(self) -> bool:
-        if self._workspace is None:
-            return False
-        stack, levels = self._workspace.stack, self._session.core.levels
+    def _has_overflowed(self, stack: Region) -> bool:
+        levels = self._session.core.levels
         if not self._session.firmware.from_sources and not (levels and levels[-1].on_our_stack):
             return False
         sp = self._registers["sp"]
         if stack.origin - faults.LARGEST_FRAME <= sp < stack.origin + len(wire.CANARY):
             region = self._debug.target.region_of(sp)  # where an RTOS may have a stack of its own
             return region is None or region.name == "flash" or sp >= stack.origin - stack.size
+        # A push that faults, or one that a stack limit stops, leaves the stack pointer where it was.
         address = self._fault.address if self._fault else self._halt.address
-        below = address is not None and stack.contains(sp) and sp - 512 <= address < stack.origin
-        return below or (self._fault is not None and self._fault.stack_limit and stack.contains(sp))
+        pushed_below = address is not None and sp - _LARGEST_PUSH <= address < stack.origin
+        hit_limit = self._fault is not None and self._fault.stack_limit
+        return stack.contains(sp) and (pushed_below or hit_limit)
 
-    def _deepest_caller(self) -> str | None:
+    def _deepest_caller(self, stack: Region) -> str | None:
         """The exception frame was lost, so look for the last return address that the stack did take."""
-        assert self._workspace is not None
-        stack = self._workspace.stack
-        words = memoryview(self._debug.read(stack.origin, min(stack.size, 4096))).cast("I")
+        words = memoryview(self._debug.read(stack.origin, min(stack.size, _STACK_SEARCHED))).cast("I")
         for word in words:
             for table in self._session.tables:
                 symbol = table.elf.symbol_at(word - 1) if word & 1 else None

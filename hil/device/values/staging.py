@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,14 @@ class Access(enum.Enum):
     WRITABLE = enum.auto()  # copied back
     CONST = enum.auto()  # C promised not to write
     FROZEN = enum.auto()  # C may write, but Python has nowhere to take it
+
+
+class Backed(NamedTuple):
+    """An array that a piece stands for."""
+
+    array: Array
+    offset: int  # in bytes, within the piece
+    is_copied_back: bool
 
 
 class Staged:
@@ -42,14 +50,15 @@ class Staged:
         self.size = size
         self.access = access
         self.itemsize = itemsize
-        #: The arrays that it stands for: (array, byte offset, whether to copy back).
-        self.views: list[tuple[Array, int, bool]] = []
+        self.views: list[Backed] = []
+        #: The piece that has taken its place, and its offset in that.
         self.merged_into: tuple[Staged, int] | None = None
         self.skew = 0  # its start modulo the alignment
         self.address = 0
         self.pattern = 0
 
     def resolve(self) -> int:
+        """Its address, once the request has been placed."""
         if self.merged_into is None:
             return self.address
         return self.merged_into[0].resolve() + self.merged_into[1]
@@ -69,7 +78,7 @@ def stage_array(array: Array, what: str, access: Access, pieces: list[Staged]) -
     """Add `array` to `pieces`, sharing memory with those that it overlaps."""
     data = array if array.flags.c_contiguous and array.dtype.isnative else _contiguous(array)
     own = piece = Staged(what, data, array.nbytes, access, array.itemsize)
-    own.views.append((array, 0, access is Access.WRITABLE))
+    own.views.append(Backed(array, 0, access is Access.WRITABLE))
     for other in pieces[:]:
         for view, _, _ in other.views:
             # Two different arrays that own their data cannot overlap, and that is the usual case.
@@ -139,7 +148,7 @@ def _merge(first: Staged, second: Staged) -> Staged | None:
         )
     else:
         return None
-    merged.views = [(view, _start(view) - low, writable) for view, writable in arrays]
+    merged.views = [Backed(view, _start(view) - low, writable) for view, writable in arrays]
     for piece in (first, second):
         piece.merged_into = merged, min(_start(view) for view, _, _ in piece.views) - low
     return merged

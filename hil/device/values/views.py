@@ -114,6 +114,8 @@ class Place:
 
 
 class View(Reference):
+    """What a Buffer and an Object share: each stands for a `Place`."""
+
     __hash__ = None  # type: ignore[assignment]
     _place: Place
 
@@ -130,6 +132,7 @@ class View(Reference):
 
     @property
     def address(self) -> int:
+        """Where it lies on the device."""
         return self._address
 
     @property
@@ -175,9 +178,11 @@ class Object(View):
     """A C struct or scalar on the device. `obj["member"]` reads and writes; `read()` gives a copy."""
 
     def read(self) -> Any:
+        """A copy: a number or a `Pointer`, or for a struct a read-only record."""
         return self._place.read()
 
     def write(self, value: object) -> None:
+        """Store a whole value; for a struct, a dict that names every member, or a record."""
         self._place.write(value)
 
     def __getitem__(self, name: str) -> Any:
