@@ -65,3 +65,14 @@ def test_a_run_whose_time_ends_in_a_mocks_own_call_lets_that_finish(board, fw, f
     assert fw.total == 0  # the handler has not got to add it yet
     board.run_for(0.0001)
     assert fw.total == 5
+
+
+@pytest.mark.parametrize("board", ["virtual-nrf52840"], indirect=True)
+def test_a_mock_that_raises_while_the_runtime_poisons_a_buffer(board, fw):
+    board.run_for(0.001)
+    board.trigger_irq(0)
+    with board.mock("sample", lambda: 1 // 0), pytest.raises(ZeroDivisionError, match="will be rebooted"):
+        board.alloc(1000, np.uint8)
+    fw.enable()
+    board.trigger_irq(0)
+    assert board.run_until(hil.written("total")).function == "IRQ0_Handler"

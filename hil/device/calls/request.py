@@ -19,7 +19,6 @@ from typing import Any, Self
 
 from hil.device.calls import guards
 from hil.device.control import wire
-from hil.device.control.flow import Derailed
 from hil.device.control.lifetime import Lease
 from hil.device.session import recovery
 from hil.device.session.meter import METER_SIZE, Meter
@@ -27,7 +26,7 @@ from hil.device.session.session import Session
 from hil.device.values.arguments import Arguments
 from hil.device.values.pointer import Pointer
 from hil.device.values.staging import Access, guard_pattern
-from hil.errors import ArgumentError, Cancelled, DeviceLost, HilError
+from hil.errors import ArgumentError, Cancelled, HilError
 from hil.symbols.types import PointerType
 
 __tracebackhide__ = True
@@ -225,7 +224,7 @@ class Request:
     def _take_room(self, size: int) -> int:
         try:
             return self._arena.take(size, "the arguments of the call")
-        except (Derailed, DeviceLost) as error:  # making room runs the runtime
+        except BaseException as error:  # making room runs the runtime
             public = recovery.explain(self.session, error, "poisoning the last call's arguments")
             raise public from error.__cause__
 

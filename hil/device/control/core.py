@@ -33,8 +33,10 @@ _LEAST_STACK = 384  # for the runtime's own frames, above the canary
 _CONTROL_TIMEOUT_S = 5.0  # the runtime's own chores must not fail under a user's tight timeout
 
 
-@dataclass
+@dataclass(eq=False)
 class Level:
+    """One entry into the runtime. `undo` puts back the context that it was entered from."""
+
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     privileged: bool = True
     on_our_stack: bool = True
@@ -68,6 +70,8 @@ class Core:
         self.may_stay = True
         #: True while the stop is one whose system state we set up ourselves, which saves asking.
         self.pristine = False
+        #: A chore was cut short, by a mock that raised in an interrupt handler. Only a reboot mends that.
+        self.is_stranded = False
         self._workspace: Workspace | None = None
         self._announced = 0
 
@@ -107,7 +111,7 @@ class Core:
     def forget(self) -> None:
         """The core is about to be reset, or has failed."""
         self.levels = []
-        self.resident = self.pristine = False
+        self.resident = self.pristine = self.is_stranded = False
 
     def install(self, workspace: Workspace, *, uses_fpu: bool, may_spin: bool) -> None:
         """Initialise the runtime, whose code is in place."""
@@ -192,7 +196,11 @@ class Core:
         """A request that runs none of the user's code."""
         stay = self.prepare(stay=self.resident)
         self.backend.write(self.workspace.control, wire.control(op, wire.STAY * stay) + body)
-        self.serve(self.workspace.control, wire.STATUS.size, stay, chore=True)
+        level = self.levels[-1]
+        try:
+            self.serve(self.workspace.control, wire.STATUS.size, stay, chore=True)
+        finally:
+            self.is_stranded |= level.busy and level in self.levels
 
     def unpark(self) -> None:
         """Put back the context that the innermost idle level saved."""

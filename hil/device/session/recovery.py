@@ -54,6 +54,10 @@ def explain(session: Session, error: BaseException, what: str) -> BaseException:
     elif isinstance(error, DeviceFault | DeviceTimeout) and core.debug is None and session.boot.alive:
         session.disconnect()  # there is no other way to reset it
         error.args = (f"{what}: {error}\n{REBOOT_NOTE}",)
+    elif core.is_stranded:
+        session.fail()
+        core.forget()
+        error.add_note(REBOOT_NOTE)
     if isinstance(error, DeviceLost):
         session.loss = error
     if isinstance(error, DeviceLost | KeyboardInterrupt):
