@@ -33,7 +33,7 @@ SAMPLE = [
     "tests/plugin/test_selection.py::test_beside_a_conftest_that_owns_the_option",
     "tests/plugin/test_selection.py::test_markers",
     "tests/behaviour/test_calls.py",
-    "tests/abi/test_arrays.py",
+    "tests/behaviour/test_buffers.py",
     "tests/cli/test_command.py::test_targets",
     "tests/lab/test_runs.py::test_junit_names_the_probe_that_a_pool_gave",
 ]
