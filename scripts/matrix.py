@@ -35,7 +35,7 @@ SAMPLE = [
     "tests/behaviour/test_calls.py",
     "tests/behaviour/test_buffers.py",
     "tests/cli/test_command.py::test_targets",
-    "tests/lab/test_runs.py::test_junit_names_the_probe_that_a_pool_gave",
+    "tests/lab/test_locks.py::test_a_waiter_names_the_holder_and_a_killed_holder_frees_the_board",
 ]
 
 
