@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hil.abi.layout import is_flexible, is_ieee, member_span, parts, scalars
+from hil.abi.layout import check_size, is_flexible, is_ieee, member_span, parts, scalars
 from hil.errors import Unsupported
 from hil.symbols.types import (
     ArrayType,
@@ -24,6 +24,7 @@ def refuse(ctype: CType, reason: str) -> Unsupported:
 
 
 def check_passable(ctype: CType) -> None:
+    check_size(ctype, "by value")
     for part in parts(ctype):
         if problem := _problem(part):
             raise refuse(

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from hil.errors import ArgumentError, SymbolError
+from hil.errors import ArgumentError, OutOfMemory, SymbolError
 from hil.symbols.types import (
     ArrayType,
     ComplexType,
@@ -22,12 +22,23 @@ from hil.symbols.types import (
     VoidType,
 )
 
+_LARGEST_VALUE = 256 << 20
+
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class ExtendedStruct(StructType):
     """A struct with room in its flexible array. To C it is still the declared type."""
 
     declared: StructType
+
+
+def check_size(ctype: CType, what: str) -> None:
+    """Before anything of that size is made: damaged debug information can claim gigabytes."""
+    if ctype.size > _LARGEST_VALUE:
+        raise OutOfMemory(
+            f"{what}: {ctype.name} takes {ctype.size} bytes, and a value has at most "
+            f"{_LARGEST_VALUE >> 20} MiB; use a pointer to it, or build the file again if that size is wrong"
+        )
 
 
 def align_up(value: int, alignment: int) -> int:

@@ -19,6 +19,7 @@ from hil.abi import scalars
 from hil.abi.arrays import check_elements, check_shape, convert_array, dtype_of, within_numpy
 from hil.abi.layout import (
     ExtendedStruct,
+    check_size,
     find_member,
     innermost,
     is_byte,
@@ -60,6 +61,7 @@ def pack(ctype: CType, value: Any, what: str, on_pointer: OnPointer, *, extend: 
         return on_pointer(ctype, value, what, 0).to_bytes(ctype.size, "little")
     if isinstance(ctype, ComplexType):
         return scalars.pack_complex(ctype, value, what)
+    check_size(ctype, what)
     if hasattr(type(value), "_as_value"):
         value = value._as_value()
     if isinstance(ctype, ArrayType):

@@ -347,3 +347,16 @@ def test_messages_name_the_sources_and_not_the_cache(board, fw):
         fw["no_such_name"]
     with pytest.raises(hil.BuildError, match="edges.c is not linked"):
         board.attach(SOURCE)
+
+
+def test_a_struct_of_gigabytes_is_refused_before_it_is_made(board, tmp_path):
+    source = tmp_path / "huge.c"
+    source.write_text(
+        "struct huge { char bytes[1 << 30]; };"
+        "int peek(struct huge *h) { return h->bytes[0]; }"
+        "struct huge copy(struct huge *h) { return *h; }"
+    )
+    fw = board.load(source)
+    for call in (lambda: fw.peek({"bytes": b""}), lambda: fw.copy(None)):
+        with pytest.raises(hil.OutOfMemory, match="at most 256 MiB"):
+            call()
