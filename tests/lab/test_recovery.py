@@ -85,6 +85,7 @@ def test_losses_in_a_row_climb_the_ladder(open_device, boards, crew):
 
 
 def test_a_board_that_keeps_getting_lost_makes_way_for_a_spare(open_device, boards, crew):
+    crew.dead["another pool's"] = "is no concern of this one"
     device = open_device(pool_of("ab"))
     for _ in range(4):
         assert device.target.pyocd.probe == "hilvirtual:a"
@@ -93,7 +94,8 @@ def test_a_board_that_keeps_getting_lost_makes_way_for_a_spare(open_device, boar
         device._link.note_test(lost=True)
         device.read32(RAM)
     assert device.target.pyocd.probe == "hilvirtual:b"
-    assert crew.dead == {"hilvirtual:a": "it was lost in 4 tests in a row"}
+    assert crew.dead.keys() == {"another pool's", "hilvirtual:a"}
+    assert crew.dead["hilvirtual:a"] == "it was lost in 4 tests in a row"
 
 
 def test_a_dead_board_leaves_the_pool(open_device, boards, crew):
