@@ -5,7 +5,7 @@ INSTALL = VENV='$(VENV)' scripts/install
 # The tests start Python hundreds of times, which is several times slower with no bytecode cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint sample matrix bench
+.PHONY: demo test lint suite sample matrix bench environment tools
 
 # Without the Arm tools the demo still runs on the host, and ends with the line that installs them.
 demo:
@@ -17,31 +17,34 @@ demo:
 	    $(INSTALL) advice demo; exit $$status; \
 	fi
 
-# Three workers keep two cores busy, since many tests wait for an emulator or a board.
-test: lint
-	@$(INSTALL) tools test
-	'$(BIN)/pytest' -n 3 $(PYTEST_ARGS)
+# What CI runs. Its parts overlap, since each leaves a core idle for much of its time.
+test:
+	@$(MAKE) --no-print-directory -j 3 lint suite sample
 
-lint:
-	@$(INSTALL) python test
+lint: environment
 	'$(BIN)/ruff' check .
 	'$(BIN)/ruff' format --check .
 	'$(BIN)/mypy'
 	'$(BIN)/lint-imports' --no-cache
 
-# A few tests on the oldest dependencies and on the newest Python at hand. CI runs `test` and this.
-sample:
-	@$(INSTALL) python test
-	@$(INSTALL) tools demo
+# Four workers keep two cores busy, since many tests wait for an emulator or a board.
+suite: environment tools
+	'$(BIN)/pytest' -n 4 $(PYTEST_ARGS)
+
+# A few tests on the oldest dependencies and on the newest Python at hand.
+sample: environment tools
 	'$(BIN)/python' scripts/matrix.py sample
 
 # The whole suite on the oldest dependencies, and on each Python at hand or in PYTHONS.
-matrix:
-	@$(INSTALL) python test
-	@$(INSTALL) tools test
-	'$(BIN)/python' scripts/matrix.py full -n 3 $(PYTEST_ARGS)
+matrix: environment tools
+	'$(BIN)/python' scripts/matrix.py full -n 4 $(PYTEST_ARGS)
 
-bench:
-	@$(INSTALL) python test
+bench: environment
 	@$(INSTALL) tools bench
 	'$(BIN)/python' -m benchmarks $(BENCH_ARGS)
+
+environment:
+	@$(INSTALL) python test
+
+tools:
+	@$(INSTALL) tools test

@@ -31,7 +31,7 @@ _CONSOLE_STEP_S = 0.05
 
 def run_flash(args: Namespace) -> None:
     with connect(args) as device:
-        size = device._flash(args.files)
+        size = device._controls.flash(args.files)
     print(f"flashed and verified {size} bytes")
 
 
@@ -119,7 +119,7 @@ def run_gdb(args: Namespace) -> int:
     with connect(args) as device:
         if args.files:
             device.load(*args.files)
-        with device._hold_for_debugger() as command:
+        with device._controls.held_for_debugger() as command:
             script = [word for line in args.ex for word in ("-ex", line)]
             if script:
                 script.append("-batch")

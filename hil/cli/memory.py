@@ -53,7 +53,7 @@ def run_regs(args: Namespace) -> None:
 
     with connect(args) as device:
         if args.name is None:
-            registers = device._core_registers()
+            registers = device._controls.core_registers()
             if args.json:
                 print_json(registers)
             else:

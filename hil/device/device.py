@@ -6,9 +6,7 @@ import contextlib
 import functools
 import math
 import numbers
-import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from hil.abi.signature import pointer_to
@@ -16,13 +14,13 @@ from hil.backends.base import LowLevelDevice
 from hil.device import allocation, names
 from hil.device.console import Console
 from hil.device.control import wire
-from hil.device.image import Image, scope_of
+from hil.device.controls import Controls
+from hil.device.image import Image
 from hil.device.kernel import Kernel
-from hil.device.loading.foreign import read_files
 from hil.device.loading.loader import Loader, PathLike
 from hil.device.module import Module
 from hil.device.session.binding import Binding
-from hil.device.session.clock import Clock, Measurement
+from hil.device.session.clock import Clock
 from hil.device.session.intercept import Mock
 from hil.device.session.session import Session
 from hil.device.values.buffer import Buffer
@@ -50,6 +48,7 @@ class Device:
         self._session = session = Session(open_backend)
         self._loader = Loader(session.core.backend)
         self._console = Console(session)
+        self._controls = Controls(session, self._loader)
 
     @property
     def target(self) -> Target:
@@ -337,60 +336,6 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.target.name}>"
-
-    # For the command line and the pytest plugin
-
-    def _flash(self, files: Sequence[PathLike]) -> int:
-        _, chunks = read_files(self.target, self._loader.files(files))
-        if not chunks:
-            names = ", ".join(Path(file).name for file in files)
-            raise ArgumentError(f"there is nothing to flash in {names}; check the build that made it")
-        self._session.flash(chunks)
-        return sum(len(data) for _, data in chunks)
-
-    def _core_registers(self) -> dict[str, int]:
-        with self._session.running("reading the registers"):
-            return self._session.core.flow.debug.read_registers()
-
-    @property
-    def _folder(self) -> Path | None:
-        return self._loader.folder
-
-    @_folder.setter
-    def _folder(self, folder: Path | None) -> None:
-        self._loader.folder = folder
-
-    @property
-    def _measurements(self) -> list[tuple[str, int, Measurement]]:
-        return self._session.measurements
-
-    @property
-    def _image_digest(self) -> str | None:
-        binding = self._session.binding
-        return binding.table.elf.digest if binding and binding.used_in == self._session.test else None
-
-    def _begin_test(self, keep_state: bool = False, fixtures: Mapping[str, object] | None = None) -> None:
-        session = self._session
-
-        def preferred() -> Binding | None:
-            scopes = [scope_of(value) for value in (fixtures or {}).values() if isinstance(value, Image)]
-            ours = [scope for scope in scopes if isinstance(scope, Binding) and scope.session is session]
-            return None if not ours or session.binding in ours else ours[0]
-
-        session.preferred = preferred
-        session.begin_test(keep_state)
-
-    @contextlib.contextmanager
-    def _hold_for_debugger(self) -> Iterator[str]:
-        """Yield the command that attaches gdb to the core as it is."""
-        session = self._session
-        session.core.quiesce()
-        elves = [table.elf.path for table in session.tables]
-        try:
-            with session.core.flow.debug.serve_debugger() as address:
-                yield shlex.join(["gdb-multiarch", *map(str, elves[:1]), "-ex", f"target remote {address}"])
-        finally:
-            session.disconnect()
 
 
 def _natural(value: int, what: str) -> int:

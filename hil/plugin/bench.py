@@ -92,7 +92,7 @@ class Bench:
             for device in self.devices:
                 self._freshen(device)
             for device in self._idle.values():
-                device._begin_test(keep_state=True)  # so that a use in this test shows
+                device._controls.begin_test(keep_state=True)  # so that a use in this test shows
 
     def check_target(self, item: pytest.Item) -> None:
         """Fail a test that has run code on another target than the one in its name."""
@@ -105,17 +105,15 @@ class Bench:
                 )
 
     def take_loss(self) -> DeviceLost | None:
-        """Why a device is gone, if one is, even though the error was caught. Each loss is given once."""
-        found = None
-        for device in self.devices:
-            found, device._session.loss = found or device._session.loss, None
-        return found
+        """Why one of the devices is gone, if one is."""
+        losses = [device._controls.take_loss() for device in self.devices]
+        return next(filter(None, losses), None)
 
     def run_in(self, file: str | Path) -> str | Path:
         """Note the file of the test or fixture that is about to run, and return the one before."""
         previous, self._running_file = self._running_file, file
         for device in self.devices:
-            device._folder = self.folder
+            device._controls.start_paths_at(self.folder)
         return previous
 
     def leave_fixture(self) -> None:
@@ -135,7 +133,7 @@ class Bench:
     @contextlib.contextmanager
     def _in_use(self, device: LabDevice) -> Iterator[None]:
         self._freshen(device)
-        device._folder = self.folder
+        device._controls.start_paths_at(self.folder)
         self.devices.append(device)
         try:
             yield
@@ -145,12 +143,12 @@ class Bench:
     def _freshen(self, device: LabDevice) -> None:
         assert self.item
         keep_state = self.item.get_closest_marker("hil_no_reset") is not None
-        device._begin_test(keep_state=keep_state, fixtures=getattr(self.item, "funcargs", {}))
+        device._controls.begin_test(keep_state=keep_state, fixtures=getattr(self.item, "funcargs", {}))
 
 
 def _has_run_code(device: LabDevice) -> bool:
     """Has the current test used an image on it?"""
-    return device._image_digest is not None
+    return device._controls.image_digest is not None
 
 
 class _Waiting(logging.Handler):

@@ -140,7 +140,7 @@ def _rows(item: pytest.Item, devices: Sequence[LabDevice]) -> Iterator[Row]:
     seen: collections.Counter[tuple[str, str]] = collections.Counter()
     for device in devices:
         target = device.target.name
-        for name, code_bytes, measured in device._measurements:
+        for name, code_bytes, measured in device._controls.measurements:
             seen[target, name] += 1
             kernel = name if seen[target, name] == 1 else f"{name}#{seen[target, name]}"
             disturbed = measured.unit == "ns" and config.getoption("hil_cov")
@@ -169,8 +169,8 @@ def _judge(config: pytest.Config, test: str, target: str, kernel: str, now: Figu
 def _device_properties(devices: Sequence[LabDevice]) -> Iterator[tuple[str, object]]:
     for number, device in enumerate(devices, 1):
         prefix = "hil" if number == 1 else f"hil.device{number}"
-        probe = getattr(device._session.core.backend, "probe_id", None)
-        facts = {"target": device.target.name, "probe": probe, "image": device._image_digest}
+        probe = device._controls.probe_id
+        facts = {"target": device.target.name, "probe": probe, "image": device._controls.image_digest}
         yield from (_shared(f"{prefix}.{name}", value) for name, value in facts.items() if value)
 
 

@@ -124,15 +124,20 @@ class _Reader:
         for item in items:
             texts = self._texts(item)
             properties = inherited | _properties(texts)
-            for name, offset in self._instances(item):
-                path, address = f"{prefix}.{name}", base + _number(texts.get("addressOffset")) + offset
+            instances = self._instances(item)
+            children = self._children(item, "*") if item.tag == "cluster" else []
+            if not instances or (item.tag == "cluster" and not children):
+                continue
+            start = base + _number(texts.get("addressOffset"))
+            for name, offset in instances:
+                path, address = f"{prefix}.{name}", start + offset
                 if not 0 <= address < 1 << _ADDRESS_BITS:
                     raise ValueError(f"{path} has no valid address")
                 if item.tag == "register":
                     template = self._template(item, properties["size"], properties["access"].lower())
                     yield replace(template, name=path, address=address)
                 else:
-                    yield from self._walk(self._children(item, "*"), path, address, properties)
+                    yield from self._walk(children, path, address, properties)
 
     def _read_register(self, item: Element, size: str, access: str) -> Register:
         """With no name or address yet."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any, TypeGuard
@@ -63,10 +62,10 @@ def element_type(value: object) -> t.Scalar | None:
     """The type that `hil.i32` or `np.int32` names."""
     if isinstance(value, t.Scalar):
         return value
-    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        with suppress(TypeError):  # such as np.integer, which is a family of types
-            dtype = np.dtype(value)
-            return t.element_for(dtype.kind, dtype.itemsize)
+    # Not a family such as np.integer, which NumPy 1 would take for its default.
+    if isinstance(value, np.dtype) or (isinstance(value, type) and value in np.sctypeDict.values()):
+        dtype = np.dtype(value)
+        return t.element_for(dtype.kind, dtype.itemsize)
     return None
 
 

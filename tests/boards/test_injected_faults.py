@@ -17,7 +17,7 @@ from tests.boards.helpers import FIXTURES
 
 
 def load(device, version):
-    device._begin_test()
+    device._controls.begin_test()
     return device.load(FIXTURES / "kernels.c", defines={"VERSION": version})
 
 

@@ -45,7 +45,7 @@ def test_one_wrong_input_in_eight_million_in_constant_memory(fw):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    steps = int((NEEDLE / 2).view(np.int32) - np.float32(0.375).view(np.int32))
+    steps = int((NEEDLE / np.float32(2)).view(np.int32) - np.float32(0.375).view(np.int32))
     assert (report.cases, report.failures, report.max_ulp) == (2**23 + 1, 1, steps)
     assert [case.inputs for case in report.worst] == [(NEEDLE,)]
     assert f"{steps} ULP at 0.7501 (0x3f40068e): 0.375 (0x3ec00000), expected 0.37505" in str(report)

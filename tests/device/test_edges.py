@@ -24,7 +24,7 @@ def board(request):
 
 @pytest.fixture
 def fw(board):
-    board._begin_test()
+    board._controls.begin_test()
     return board.load(SOURCE)
 
 
@@ -203,7 +203,7 @@ def test_an_image_in_ram_is_whole_again_in_the_next_test():
     with hil.connect("virtual-nrf52840") as device:
         fw = device.load(SOURCE, ram=True)
         device.write32(device.address_of("answer"), 0)
-        device._begin_test()
+        device._controls.begin_test()
         assert fw.answer == 42
 
 
@@ -241,7 +241,7 @@ def test_abandoning_a_run_ends_the_runs_inside_it(fw):
 
 def test_an_earlier_tests_module_does_not_take_a_name(board, fw):
     assert board.load_module(MODULE, defines={"STEP": 1}).advance() == 1
-    board._begin_test()
+    board._controls.begin_test()
     module = board.load_module(MODULE, defines={"STEP": 2})
     assert (board.kernel("advance")(), board.address_of("total").read()) == (2, 2)
     with board.mock("step", lambda: 10):
@@ -253,7 +253,7 @@ def test_an_earlier_tests_module_does_not_take_a_name(board, fw):
 def test_a_snapshot_covers_a_module_that_comes_back_later(board, fw):
     module = board.load_module(MODULE, defines={"STEP": 1})
     module.advance()
-    board._begin_test()
+    board._controls.begin_test()
     snapshot = board.snapshot()
     module.advance()
     assert [(change.symbol, change.before, change.after) for change in snapshot.diff()] == [
@@ -262,7 +262,7 @@ def test_a_snapshot_covers_a_module_that_comes_back_later(board, fw):
 
 
 def test_the_console_shows_a_boot_that_was_still_to_come(board, fw):
-    board._begin_test()
+    board._controls.begin_test()
     assert "booted" in board.console.text
 
 

@@ -15,7 +15,7 @@ def board(request):
 
 @pytest.fixture
 def fw(board):
-    board._begin_test()
+    board._controls.begin_test()
     fw = board.load(FIXTURES / "interrupts.c")
     fw.enable()
     return fw

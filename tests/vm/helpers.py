@@ -1,10 +1,12 @@
 """Programs from text, and NumPy as their reference."""
 
+import contextlib
 import itertools
 import linecache
 import textwrap
 
 import numpy as np
+import pytest
 
 import hil
 from hil.vm import Program, ir
@@ -34,6 +36,22 @@ def assert_same(actual, expected, context, *inputs):
         raise AssertionError(f"{context}\n[{at}] {[x[at] for x in inputs]}: {actual[at]}, not {expected[at]}")
 
 
+@contextlib.contextmanager
+def as_numpy_2():
+    """Around a reference. NumPy 1.26 has nearly the same rules of promotion, behind a switch."""
+    with np.errstate(all="ignore"):
+        if not np.__version__.startswith("1."):
+            yield
+            return
+        np._set_promotion_state("weak")
+        try:
+            yield
+        except OverflowError:
+            pytest.skip("NumPy 1 is no reference for a comparison with a literal beyond the type")
+        finally:
+            np._set_promotion_state("legacy")
+
+
 def assert_as_numpy(device, source, *args):
     """Run `source` on the device, and as plain Python on NumPy's scalars."""
     program, plain = define(source), define(source, lambda function: function)
@@ -41,7 +59,7 @@ def assert_as_numpy(device, source, *args):
     copies = [
         arg.copy() if isinstance(arg, np.ndarray) else t(arg) for arg, t in zip(args, types, strict=True)
     ]
-    with np.errstate(all="ignore"):
+    with as_numpy_2():
         expected = plain(*copies)
     actual = device.run_program(program, *args)
     if expected is not None:

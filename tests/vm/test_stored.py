@@ -7,7 +7,7 @@ import pytest
 
 import hil
 from hil.vm import Bytecode, Op
-from tests.vm.helpers import assert_same
+from tests.vm.helpers import as_numpy_2, assert_same
 from tests.vm.native import FIXTURES, ROOT
 
 STORED = ROOT / "fixtures" / "stored"
@@ -39,7 +39,7 @@ def test_nothing_is_lost_and_every_opcode_is_there():
 def test_results(core, name, args):
     ours, theirs = ([arg.copy() for arg in args] for _ in range(2))
     result = core.run_program(Bytecode.from_bytes(SAVED[name]), *ours)
-    with np.errstate(over="ignore"):
+    with as_numpy_2():
         assert result == PLAIN[name](*theirs)
     for actual, expected in zip(ours, theirs, strict=True):
         assert_same(actual, expected, name)
