@@ -4,6 +4,8 @@ INSTALL = VENV='$(VENV)' scripts/install
 
 # The tests start Python hundreds of times, which is several times slower with no bytecode cache.
 unexport PYTHONDONTWRITEBYTECODE
+# The builds that the tests start must not look for this make's job server.
+unexport MAKEFLAGS
 
 .PHONY: demo test lint suite sample matrix bench environment tools
 
