@@ -29,9 +29,9 @@ lint: environment
 	'$(BIN)/mypy'
 	'$(BIN)/lint-imports' --no-cache
 
-# Four workers keep two cores busy, since many tests wait for an emulator or a board.
+# Three workers keep two cores busy, since many tests wait for an emulator or a board.
 suite: environment tools
-	'$(BIN)/pytest' -n 4 $(PYTEST_ARGS)
+	'$(BIN)/pytest' -n 3 $(PYTEST_ARGS)
 
 # A few tests on the oldest dependencies and on the newest Python at hand.
 sample: environment tools
@@ -39,7 +39,7 @@ sample: environment tools
 
 # The whole suite on the oldest dependencies, and on each Python at hand or in PYTHONS.
 matrix: environment tools
-	'$(BIN)/python' scripts/matrix.py full -n 4 $(PYTEST_ARGS)
+	'$(BIN)/python' scripts/matrix.py full -n 3 $(PYTEST_ARGS)
 
 bench: environment
 	@$(INSTALL) tools bench
