@@ -1,6 +1,6 @@
 """The calling conventions against real compilers, through real calls.
 
-ABI_ROUNDS=10 runs ten samples of random calls in place of one.
+HIL_ROUNDS=10 runs ten samples of random calls in place of one.
 """
 
 import os
@@ -19,7 +19,7 @@ from hil.target.model import BuildSettings
 from tests.abi.helpers import COMPILERS, FIXTURES, link, plain, types_in
 from tests.abi.random_calls import Program, check_callbacks, check_calls
 
-ROUNDS = range(int(os.environ.get("ABI_ROUNDS", "1")))
+ROUNDS = range(int(os.environ.get("HIL_ROUNDS", "1")))
 HALVES = ("-mfp16-format=ieee",)
 BUILDS = {
     "soft-gcc": ("qemu-cortex-m3", BuildSettings(cflags=HALVES)),

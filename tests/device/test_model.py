@@ -21,7 +21,7 @@ int apply(int (*f)(int), int x) { return f(x) + 1; }
 void crash(void) { __builtin_trap(); }
 """
 MODULE = "extern int total; int twice_total(void) { return 2 * total; }"
-WALKS = int(os.environ.get("HIL_WALKS", 1))  # raise it for a long hunt
+WALKS = int(os.environ.get("HIL_ROUNDS", "1"))
 DEEPEST = 2
 
 

@@ -18,7 +18,7 @@ from hil.symbols.table import SymbolTable
 from hil.symbols.unwind import frame_asked_for, unwind
 from tests.symbols.helpers import CLANG, GCC, HOST_BUILDS, code_lines, each, names_table, run, table_of
 
-ROUNDS = int(os.environ.get("HIL_TEST_DAMAGE_ROUNDS", 60))
+ROUNDS = 60 * int(os.environ.get("HIL_ROUNDS", "1"))
 NAMES = [
     "add",
     "level",

@@ -11,7 +11,7 @@ from hil.errors import TargetError
 from hil.target.lookup import find_target
 from tests.target.test_schema import BOARD, EVERYTHING, M3
 
-ROUNDS = int(os.environ.get("HIL_FUZZ_ROUNDS", "400"))
+ROUNDS = 400 * int(os.environ.get("HIL_ROUNDS", "1"))
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 20))
 DEEP_ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99))
 TOKENS = [
