@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-import select
 import signal
 import struct
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from hil.backends.base import Reason
@@ -17,6 +17,7 @@ from hil.errors import ArgumentError, DeviceLost, DeviceUnavailable, TargetError
 from hil.target.model import Region
 from tests.backends import remote_helpers as remote
 from tests.backends.remote_helpers import TIMEOUT_S, boot, call, qemu_target, run, start, word
+from tests.lab.helpers import wait_until
 
 UART = 0x40004000
 SYS_OPEN, SYS_WRITE0, SYS_WRITE, SYS_READ, SYS_EXIT_EXTENDED = 1, 4, 5, 6, 0x20
@@ -336,6 +337,14 @@ def test_restarts_leak_no_descriptor():
     assert len(os.listdir("/dev/fd")) <= len(before)
 
 
+def has_ended(process):
+    """An orphan may stay a zombie, in a container whose first process reaps none."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_no_qemu_outlives_a_killed_parent():
     script = (
         "from tests.backends.test_qemu import *\n"
@@ -345,8 +354,7 @@ def test_no_qemu_outlives_a_killed_parent():
     )
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[2]}
     with subprocess.Popen([sys.executable, "-c", script], **options) as parent:
-        qemu = os.pidfd_open(int(parent.stdout.readline()))
-        assert not select.select([qemu], [], [], 0)[0]
+        qemu = psutil.Process(int(parent.stdout.readline()))
+        assert not has_ended(qemu)
         parent.kill()
-        assert select.select([qemu], [], [], TIMEOUT_S)[0]
-        os.close(qemu)
+        wait_until(lambda: has_ended(qemu))

@@ -37,7 +37,7 @@ def test_stop_at_a_line_again_and_again(fw, data):
 
 
 def test_every_way_to_name_a_function(device, fw, data):
-    even = fw.swap.address & ~("cortex-m" in device.target.features)
+    even = fw.swap.address & ~int("cortex-m" in device.target.features)
     for where in ["swap", fw.swap, fw.swap.address, even]:
         with fw.sort.start(data, len(data)) as run:
             stop = run.until(where)

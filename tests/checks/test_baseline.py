@@ -149,7 +149,7 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path, document):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("[" * 100_000, "recursion"),
+        ("[" * 100_000, "recursion|Stack overflow"),
         ('{"version": 1, "targets": {"t": {"a": {}}, "t": {}}}', "'t' appears twice"),
     ],
     ids=["deep", "merged"],
