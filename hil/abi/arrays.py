@@ -85,6 +85,11 @@ def _member_dtype(member: Member) -> np.dtype[Any]:
         return np.dtype(f"V{member.type.size}")
 
 
+def suits(element: CType, dtype: np.dtype[Any]) -> bool:
+    """May an array of `dtype` stand for an `element *`?"""
+    return _array_problem(element, dtype) is None
+
+
 def check_elements(element: CType, dtype: np.dtype[Any], what: str) -> None:
     """Raise ArgumentError unless an array of `dtype` may stand for an `element *`."""
     if problem := _array_problem(element, dtype):

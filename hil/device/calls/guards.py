@@ -166,10 +166,8 @@ def checksum(address: int, data: bytes) -> int:
 
 
 def _table_is_whole(session: Session) -> bool:
-    arena = session.arena
-    return (
-        not arena.table or session.memory.read(arena.table, len(arena.encode_table())) == arena.encode_table()
-    )
+    address, expected = session.arena.table, session.arena.encode_table()
+    return not address or session.memory.read(address, len(expected)) == expected
 
 
 def _findings(session: Session, request: Request | None) -> Iterator[_Finding]:

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hil.abi.arrays import suits
 from hil.device.control import wire
-from hil.device.values.arguments import suits
 from hil.device.values.staging import Array, Staged, guard_pattern
 from hil.symbols.types import CType
 

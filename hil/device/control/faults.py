@@ -118,12 +118,6 @@ def sleeping_in(debug: DebugDevice, pc: int) -> str | None:
     return {0xBF30: "WFI", 0xBF20: "WFE"}.get(_halfword(debug, pc - 2) or 0)
 
 
-def follows_call(debug: DebugDevice, address: int) -> bool:
-    """Is the instruction before `address` a `blx` or a `bl`?"""
-    last, first = _halfword(debug, address - 2) or 0, _halfword(debug, address - 4) or 0
-    return last & 0xFF87 == 0x4780 or (first & 0xF800 == 0xF000 and last & 0xD000 == 0xD000)
-
-
 def _other_bank(exc_return: int) -> str | None:
     """The suffix of the interrupted code's registers, if its security state is not the handler's."""
     was_secure = bool(exc_return & _EXC_RETURN_S)

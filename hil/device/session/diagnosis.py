@@ -25,6 +25,7 @@ from hil.errors import (
     MemoryCorruption,
     Unsupported,
 )
+from hil.symbols.cpus import follows_call
 from hil.target.model import Region
 
 if TYPE_CHECKING:
@@ -290,6 +291,6 @@ class _Crash:
         for word in words:
             for table in self._session.tables:
                 symbol = table.elf.symbol_at(word - 1) if word & 1 else None
-                if symbol and symbol.kind == "function" and faults.follows_call(self._debug, word - 1):
+                if symbol and symbol.kind == "function" and follows_call(table.elf, word - 1):
                     return f"{symbol.name}()"
         return None

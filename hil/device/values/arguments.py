@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from hil.abi import scalars, values
-from hil.abi.arrays import check_elements
+from hil.abi.arrays import check_elements, suits
 from hil.abi.dlpack import dltensor_members, is_dltensor
 from hil.abi.layout import compatible, is_byte
 from hil.abi.plan import CallPlan
@@ -180,12 +179,3 @@ def show(value: object) -> str:
     if isinstance(value, Reference):
         return repr(value)
     return scalars.show(value)
-
-
-@functools.lru_cache(maxsize=1024)
-def suits(target: CType, dtype: np.dtype[Any]) -> bool:
-    try:
-        check_elements(target, dtype, "")
-    except ArgumentError:
-        return False
-    return True
