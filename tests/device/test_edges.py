@@ -360,3 +360,12 @@ def test_a_struct_of_gigabytes_is_refused_before_it_is_made(board, tmp_path):
     for call in (lambda: fw.peek({"bytes": b""}), lambda: fw.copy(None)):
         with pytest.raises(hil.OutOfMemory, match="at most 256 MiB"):
             call()
+
+
+def test_a_good_call_clears_an_earlier_suspect(board, fw):
+    buffer = board.put(ints(1))
+    fw.add(1, 2)
+    board.write8(buffer.address + 4, board.read8(buffer.address + 4))  # on the guard, and harmless
+    fw.add(1, 2)
+    with pytest.raises(hil.MemoryCorruption, match="up to 7$"):
+        fw.overrun_and_sense(buffer)

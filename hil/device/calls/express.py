@@ -198,7 +198,10 @@ class Express:
                 core.await_answer(core.timeout_s)
         except BaseException as error:
             raise recovery.recover(session, error, self._callee.describe(args), depth=0) from error.__cause__
-        return formats.reply.unpack_from(memory, offset)
+        reply = formats.reply.unpack_from(memory, offset)
+        if reply[0] == wire.DONE:
+            arena.suspect = None
+        return reply
 
     def _stage(self, args: Sequence[object]) -> Request:
         """The request as `Call` would have begun it, which is what a verdict takes its names from."""
