@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import subprocess
+import time
 
 import pytest
 
@@ -11,6 +12,7 @@ import hil
 from tests.backends.remote_helpers import SOURCE
 
 SYSTICK, CMSDK_TIMER, CMSDK_WATCHDOG, NRF51_TIMER, STM32_TIMER, STELLARIS_TIMER, SSE_TIMER = range(1, 8)
+DUAL_TIMER, FREE_DUAL_TIMER, BIT_BAND_TIMER = range(8, 11)
 OWN = {  # cpu, flash, RAM
     "netduinoplus2": ("cortex-m4", 0x08000000, 0x20000000),
     "lm3s6965evb": ("cortex-m3", 0, 0x20000000),
@@ -31,6 +33,7 @@ WATCHDOGS = {
     "qemu-cortex-m55": (0x5802E000, 32_000),
 }
 M3 = "qemu-cortex-m3"
+LOGGING_M3 = "logging"
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +43,14 @@ def boot(tmp_path_factory):
 
     @functools.cache
     def connect(name):
-        if name in OWN:
+        path = folder / f"{name}.yaml"
+        if name == LOGGING_M3:
+            path.write_text(f"extends: {M3}\nqemu: {{args: [-d, unimp]}}\n")
+        elif name in OWN:
             cpu, flash, ram = OWN[name]
             memory = f"{{flash: {{origin: {flash:#x}, size: 128K}}, ram: {{origin: {ram:#x}, size: 8K}}}}"
-            path = folder / f"{name}.yaml"
             path.write_text(f"backend: qemu\ncpu: {cpu}\nmemory: {memory}\nqemu: {{machine: {name}}}\n")
-        return devices.enter_context(hil.connect(path if name in OWN else name))
+        return devices.enter_context(hil.connect(path if path.exists() else name))
 
     @functools.cache
     def link(flash, ram):
@@ -79,6 +84,12 @@ def systick(name, hz):
 def about(count):
     """A run may begin and end anywhere in a period."""
     return pytest.approx(count, abs=1)
+
+
+def right_or_refused(device, match="lost interrupts .* QEMU 10 or later"):
+    """Before QEMU 10 the block must be refused. From then on, its assertions must hold."""
+    is_old = int(re.search(r"QEMU (\d+)", device._current.connection.backend.description)[1]) < 10
+    return pytest.raises(hil.Unsupported, match=match) if is_old else contextlib.nullcontext()
 
 
 @pytest.mark.parametrize("sleeps", [0, 1])
@@ -173,6 +184,8 @@ def test_two_timers_keep_in_step_outside_a_timed_run(boot):
         (M3, (CMSDK_TIMER, 0x40000000, 500), 50_000, 0),
         (M3, (CMSDK_TIMER, 0x40001000, 25_000), 1000, 0),
         (M3, (CMSDK_TIMER, 0x40001000, 500), 50_000, 0),
+        (M3, (FREE_DUAL_TIMER, 0x40002000, 0), 25e6 / 0x10000, 0),
+        (M3, (BIT_BAND_TIMER, 0x40000000, 25_000), 1000, 0),
         ("qemu-cortex-m0", (NRF51_TIMER, 0x40008000, 1000), 1000, 0),
         ("qemu-cortex-m55", (SSE_TIMER, 0x58000000, 32_000), 1000, 0),
         ("lm3s6965evb", (STELLARIS_TIMER, 0x40030000, 12_500), 1000, 0),
@@ -214,16 +227,93 @@ def test_a_quick_timer_is_followed_after_writes_to_another(boot, timers, false_s
 
 def test_a_quick_timer_that_cannot_be_followed_is_right_or_refused(boot):
     device, _ = boot(M3, systick(M3, 1000), sleeps=1, rewrites=1, later_period=500, last_tick=2010)
-    if int(re.search(r"QEMU (\d+)", device._current.connection.backend.description)[1]) < 10:
-        with pytest.raises(hil.Unsupported, match=r"lost interrupts .* 0xe000e014.* QEMU 10 or later"):
-            device.run_until("reached")
-    else:
+    with right_or_refused(device, r"lost interrupts .* 0xe000e014.* QEMU 10 or later"):
         device.run_until("reached")
         assert device.time_s == pytest.approx(10 / 1000 + 2000 / 50_000, abs=0.005)
 
     device, fw = boot(M3, systick(M3, 50_000), false_starts=50)  # a core that stays awake loses none
     device.run_until(hil.written("ticks"))
     assert fw.ticks == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "base"),
+    [
+        ("qemu-cortex-m0", SYSTICK, 0),
+        ("qemu-cortex-m33", SYSTICK, 0),
+        ("lm3s6965evb", SYSTICK, 0),
+        (M3, CMSDK_TIMER, 0x40000000),
+        (M3, DUAL_TIMER, 0x40002020),
+        ("qemu-cortex-m33", DUAL_TIMER, 0x50002000),
+        ("qemu-cortex-m55", SSE_TIMER, 0x58000000),
+        ("lm3s6965evb", STELLARIS_TIMER, 0x40030000),
+    ],
+)
+def test_a_timer_that_is_quick_only_for_a_while_is_right_or_refused(boot, name, kind, base):
+    hz = CLOCKS_HZ[name]
+    burst = {"rewrites": 1, "later_period": hz // 25_000, "later_ticks": 500}
+    device, _ = boot(name, (kind, base, hz // 1000), sleeps=1, last_tick=520, **burst)
+    with right_or_refused(device):
+        device.run_until("reached")
+        assert device.time_s == pytest.approx(20 / 1000 + 500 / 25_000, abs=0.007)
+
+
+#: 10 ticks of 10 ms, 500 of 20 us, and more of 10 ms.
+BURST = {"rewrites": 1, "later_period": 500, "later_ticks": 500}
+
+
+def run_for(device, fw):
+    device.run_for(0.125)
+
+
+def call(device, fw):
+    fw.sleep_until(511)
+
+
+def sleep_while_running(device, fw):
+    with device.running():
+        time.sleep(0.125)
+
+
+def record(device, fw):
+    with device.record("ticks", every_s=0.125):
+        device.run_for(0.125)
+
+
+def wait_for_output(device, fw):
+    while fw.ticks < 511:
+        with contextlib.suppress(hil.DeviceTimeout):
+            device.console.expect("never", timeout_s=0.2)
+
+
+@pytest.mark.parametrize("run", [run_for, call, sleep_while_running, record, wait_for_output])
+@pytest.mark.parametrize("name", [M3, LOGGING_M3])
+def test_lost_ticks_are_refused_however_the_firmware_runs(boot, name, run):
+    device, fw = boot(name, systick(M3, 100), sleeps=1, **BURST)
+    with right_or_refused(device, "qemu.args" if name == LOGGING_M3 else "0xe000e014"):
+        run(device, fw)
+        assert fw.ticks >= 511
+
+
+def test_a_timer_that_is_set_once_needs_no_log(boot):
+    device, fw = boot(LOGGING_M3, systick(M3, 50_000), sleeps=1)
+    device.run_for(0.012)
+    assert fw.ticks == about(600)
+
+
+@pytest.mark.parametrize("name", [M3, LOGGING_M3])
+def test_a_core_that_stays_awake_may_overrun_a_timer(boot, name):
+    _, fw = boot(name, systick(M3, 1000), rewrites=1, later_period=500, later_ticks=10)
+    fw.overrun()
+    assert fw.ticks == 30
+
+
+def test_a_background_load_is_followed(boot):
+    device, _ = boot(
+        M3, (DUAL_TIMER, 0x40002000, 25_000), sleeps=1, rewrites=1, later_period=5000, last_tick=210
+    )
+    device.run_until("reached")
+    assert device.time_s == pytest.approx(10 / 1000 + 200 / 5000, abs=0.005)
 
 
 def test_a_rewritten_timer_is_judged_by_the_rate_that_the_core_has(boot):

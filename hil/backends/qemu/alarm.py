@@ -23,7 +23,7 @@ from hil.backends.gdbremote.breakpoints import ServerBreakpoints, Watch
 from hil.backends.qemu.core import OwnCore
 from hil.backends.qemu.emulator import Emulator
 from hil.backends.qemu.machines import INSTRUCTION_NS
-from hil.backends.qemu.pace import STEADY_PACE_US, Pace
+from hil.backends.qemu.pace import FINE_PACE_US, STEADY_PACE_US, Pace
 from hil.backends.qemu.timers import Period, SpareTimer, Writes
 from hil.errors import ArgumentError, Unsupported
 
@@ -32,7 +32,6 @@ _END_US = 2  # after the timer's expiry
 _LONGEST_LEG_US = 10**9
 _MOST_TICKS = 1 << 31
 _JUMPS_PER_RUN = 1000
-_FINE_PACE_US = 10
 #: For this long after it has changed one timer, the firmware may change any without a stop.
 _SETTLING_US = 10_000
 #: A register that is written this often, as by a tickless kernel, gets a steady pace and no watchpoint.
@@ -116,6 +115,11 @@ class Alarm:
     def has_borrowed(self, address: int) -> bool:
         return self._leg is not None and self._leg.timer.contains(address)
 
+    def before_write(self, address: int, size: int) -> None:
+        """The test is about to write to a device, which no watchpoint will see."""
+        if self._leg and any(-it.size < it.address - address < size for it in self._leg.watches):
+            self.give_way(address)
+
     def set(self, duration_s: float) -> None:
         if not self._core.has_room_for_exception():
             sp = self._core.get("sp")
@@ -173,15 +177,19 @@ class Alarm:
 
         periods = [period for period in self._pace.periods if not timer.contains(period.reload)]
         running = self._pace.running(periods)
-        pace_us = max(round(min(self._duration_us, _LONGEST_LEG_US) / _JUMPS_PER_RUN), _FINE_PACE_US)
+        pace_us = max(round(min(self._duration_us, _LONGEST_LEG_US) / _JUMPS_PER_RUN), FINE_PACE_US)
         watches = {Watch(timer.base, timer.SIZE, reads=True)}
         unwatched = periods if is_settling else [it for it in periods if self._is_restless(it)]
         if unwatched and self._pace.loses_ticks:
-            pace_us = min(pace_us, _FINE_PACE_US if is_settling else STEADY_PACE_US)
+            pace_us = min(pace_us, FINE_PACE_US if is_settling else STEADY_PACE_US)
         watched = [it for it in periods if it not in unwatched and self._pace.loses_ticks]
-        watches |= {Watch(it.control or it.reload, 4) for it in watched}
-        watches |= {Watch(it.reload, 4) for it in watched if it in running}
-        self._pace.set(min([pace_us, *running.values()]), unwatched)
+        for period in watched:
+            watches |= period.control_watches
+            if period in running or not period.control:
+                watches |= period.reload_watches
+        self._pace.set(min([pace_us, *running.values()]), bool(unwatched), is_brief=is_settling)
+        if not unwatched:
+            self._pace.end_logging()
 
         undo = [*timer.STOP, *((offset, self._read(timer, offset)) for offset in timer.KEPT)]
         wire = None if timer.IS_WIRED_TO_NMI else self._wire_to_nmi(timer)
@@ -192,7 +200,8 @@ class Alarm:
         self._traps.set_our_watches(self._traps.our_watches | watches)
 
     def _is_restless(self, period: Period) -> bool:
-        return max(self._changes[at] for at in (period.reload, period.control or 0)) >= _MOST_CHANGES
+        watches = period.reload_watches | period.control_watches
+        return any(self._changes[watch.address] >= _MOST_CHANGES for watch in watches)
 
     def _find_timer(self) -> SpareTimer:
         for timer in self._timers:

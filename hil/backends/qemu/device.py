@@ -211,7 +211,7 @@ class QemuDevice(RemoteDevice):
             raise DeviceLost("QEMU has been closed")
         if self._halt is None:
             try:
-                self.halt()
+                super().halt()
             except DeviceLost:
                 if self._emulator.has_exited:
                     raise
@@ -254,11 +254,20 @@ class QemuDevice(RemoteDevice):
         self._emulator.feed()
         if self._halt is None and self._emulator.log.has_complaint():
             self.halt()
+        elif self._halt is None and self._time.pace.needs_halt:
+            self.halt()
+            if self.why_halted().reason is Reason.REQUEST:
+                self._go_on(self._time.alarm.is_due)
         was_running = self._halt is None
         has_halted = super().wait(timeout_s)
         if was_running and has_halted and not self.has_stopped_unexpectedly:
             self._time.pace.check_no_loss()
         return has_halted
+
+    def halt(self) -> None:
+        super().halt()
+        if not self.has_stopped_unexpectedly:
+            self._time.pace.check_no_loss()
 
     def executed(self) -> int:
         return self._emulator.clock.instructions() - self._core.borrowed if self.counter else 0
@@ -343,6 +352,7 @@ class QemuDevice(RemoteDevice):
             ]
             self._fast.attach(self._emulator, ram, flash)
             core.read_flash = self._fast.flash.read
+            self._fast_veto = self._fast.doorbell.veto
 
     def _drop_marked_translations(self) -> None:
         """Have QEMU forget what it has translated, which a stop at a mark does not. Any step does."""
@@ -367,6 +377,10 @@ class QemuDevice(RemoteDevice):
             self._emulator.pause_on_reset()
         if self.doorbell:
             self.doorbell.allow_spinning(not (may_be_used and self.counter))
+            self.doorbell.veto = self._holds_answer if may_be_used else self._fast_veto
+
+    def _holds_answer(self) -> bool:
+        return self._fast_veto() or self._time.pace.holds_answer()
 
     def _restart(self) -> None:
         self._emulator.pump()
@@ -458,6 +472,7 @@ class QemuDevice(RemoteDevice):
         if isinstance(stop, Stopped) and self._fast and not self._emulator.log.pump():
             self._fast.drop_translations()
         if isinstance(stop, Stopped) and stop.signal != codec.SIGQUIT:
+            self._emulator.log.pump()
             self._time.pace.look_for_loss()
         if isinstance(stop, Exited):
             super()._stopped(stop)
@@ -483,7 +498,7 @@ class QemuDevice(RemoteDevice):
         elif watch and watch in self._time.pace.watches:
             with self._traps.unwatched(watch.address, watch.size):
                 self._step_past_ours()
-            self._time.pace.note_write(watch.address)
+            self._time.pace.note_write(watch)
             self._go_on(must_halt)
         elif watch:
             self._halt = Halt(Reason.REQUEST, self._core.get("pc"))  # should there be no other timer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hil.backends.qemu.channels import Qmp
 from hil.backends.qemu.endpoints import Outlet
@@ -17,7 +17,7 @@ _TRANSLATED = re.compile(rb"translate_block [^ ]* pc:0x([0-9a-f]+),")
 _COMPLAINTS = "unimp,guest_errors"
 _COMPLAINT = re.compile(
     rb"^(?!IN:|0x|OBJD-T:|-----|R\d\d=|XPSR=|[\d@.:]*translate_block |Disassembler"
-    rb"|Trace \d|Stopped execution|cpu_io_recompile"
+    rb"|Trace \d|Stopped execution|cpu_io_recompile|[\d@.:]*(?:memory_region_ops_write|nvic_\w+) "
     rb"|Invalid (?:read|write|access) at)"  # the core takes a BusFault for these, which says more
     rb".+",
     re.MULTILINE,
@@ -35,6 +35,8 @@ class Log:
         self._listener: Callable[[bytes], None] | None = None
         self._register_items = ""
         self._on_registers: Callable[[bytes], None] | None = None
+        self._events: Sequence[str] = ()
+        self._on_events: Callable[[bytes], None] | None = None
         self._complaint: str | None = None
         self._partial_line = b""
 
@@ -51,6 +53,18 @@ class Log:
         self.pump()
         self._register_items, self._on_registers = items, listener
         return self._configure()
+
+    def follow_events(self, events: Sequence[str], listener: Callable[[bytes], None] | None) -> bool:
+        """As `listen`, for trace events. False if they cannot be had."""
+        if self._is_users:
+            return False
+        self.pump()
+        ended, is_new = set(self._events) - set(events), events != self._events
+        self._events, self._on_events = events, listener
+        if is_new and self._configure(*(f"trace:-{event}" for event in ended)):
+            self._events, self._on_events = (), None
+            return False
+        return True
 
     def take_complaints(self, wanted: bool) -> None:
         """Whether to note what QEMU calls unimplemented, or an error of the guest's."""
@@ -88,6 +102,8 @@ class Log:
                 self._listener(data)
             if self._on_registers:
                 self._on_registers(data)
+            if self._on_events:
+                self._on_events(data)
             if self._listener or self._on_registers or self._partial_line:
                 # A read may end inside a line of the trace. Some complaints, though, have no end of line.
                 data, _, self._partial_line = (self._partial_line + data).rpartition(b"\n")
@@ -95,12 +111,15 @@ class Log:
                 self._complaint = " ".join(match[0].decode(errors="replace").split())
         return self._complaint is not None
 
-    def _configure(self) -> str:
+    def _configure(self, *once: str) -> str:
         if not self._is_open:
             if objection := self._qmp.monitor(f"logfile {json.dumps(self._outlet.path, ensure_ascii=False)}"):
                 return objection
             self._is_open = True
         translations = TRANSLATIONS * bool(self._on_translations)
         complaints = _COMPLAINTS * self._takes_complaints
-        items = filter(None, (self._trace_items, self._register_items, translations, complaints))
+        events = (f"trace:{event}" for event in self._events)
+        items = filter(
+            None, (self._trace_items, self._register_items, translations, complaints, *events, *once)
+        )
         return self._qmp.monitor(f"log {','.join(items) or 'none'}")

@@ -65,10 +65,14 @@ def _with_secure_alias(*spans: tuple[int, int]) -> list[tuple[int, int]]:
     return [(origin | alias, size) for origin, size in spans for alias in (0, 0x10000000)]
 
 
+def _with_bit_band(*periods: Period) -> tuple[Period, ...]:
+    return tuple(replace(period, has_bit_band=True) for period in periods)
+
+
 def _mps2(spare_ram: int) -> Machine:
     hz = 25_000_000
     spare = CmsdkWatchdog(0x40008000, hz), CmsdkTimer(0x40001000, hz), CmsdkTimer(0x40000000, hz)
-    periods = *(timer.period for timer in spare), *timers.dual_timer(0x40002000, hz)
+    periods = _with_bit_band(*(timer.period for timer in spare), *timers.dual_timer(0x40002000, hz))
     bit_band = (0x42000000, 32 * 0x3000), (0x42100000, 32 * 0x1000)
     registers = _with_system_registers((0x40000000, 0x3000), (0x40008000, 0x1000), *bit_band)
     counter = _cmsdk(0x40001000, 0x40008000, hz)
@@ -105,7 +109,7 @@ def _an547() -> Machine:
 
 def _stellaris(count: int) -> Machine:
     spare = [timers.StellarisTimer(0x40030000 + 0x1000 * index, _FASTEST_HZ) for index in range(count)]
-    periods = *(timer.period for timer in spare), CmsdkWatchdog(0x40000000, _FASTEST_HZ).period
+    periods = _with_bit_band(*(it.period for it in spare), CmsdkWatchdog(0x40000000, _FASTEST_HZ).period)
     return Machine(_PLAIN, None, tuple(reversed(spare)), periods)
 
 

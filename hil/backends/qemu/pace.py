@@ -7,8 +7,9 @@ come at least as often as the firmware's quickest timer. Each of ours costs abou
 come very often.
 
 Watchpoints tell when a timer changes: ours outside a timed run, and the alarm's inside one. A stop takes
-time from the firmware, so a timer that is set again and again, as by a tickless kernel, goes unwatched. If
-it then turns out quicker than our pace, the run is refused.
+time from the firmware, so a timer that is set again and again, as by a tickless kernel, goes unwatched.
+QEMU's log then shows whether it has overrun. If it has, and the core has slept, the run is refused. Without
+that log any sleep is refused.
 """
 
 from __future__ import annotations
@@ -16,11 +17,12 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 from hil.backends.gdbremote.breakpoints import ServerBreakpoints, Watch
-from hil.backends.qemu.clock import Clock
+from hil.backends.qemu import overruns
 from hil.backends.qemu.core import OwnCore
+from hil.backends.qemu.emulator import Emulator
 from hil.backends.qemu.machines import INSTRUCTION_NS, Machine
 from hil.backends.qemu.timers import Period
 from hil.errors import ArgumentError, Unsupported
@@ -28,27 +30,23 @@ from hil.errors import ArgumentError, Unsupported
 _TICKER = "hil-pace"
 _LONGEST_US = 10**9
 _SHORT_STOP_US = 25
+FINE_PACE_US = 10
+#: No timer is quicker than this, in which the core runs eight instructions.
+_SAFE_PACE_US = 1
 #: Once the firmware has written to its timers a few times.
 STEADY_PACE_US = 100
 _WRITES_BEFORE_STEADY = 4
 #: Until then, while a timer counts: the most that the stop at a watchpoint may take from it.
 _WATCHING_US = 10_000
 _MOST_WRITES_TO_A_TIMER = 8
-
-
-class _Unwatched(NamedTuple):
-    """Timers that may change unseen, and since when."""
-
-    periods: Sequence[Period]
-    since_us: int
-    instructions: int
+_ROUNDING_US = 1  # of the clock
 
 
 class Pace:
     """The pace of one QEMU process."""
 
     def __init__(
-        self, clock: Clock, core: OwnCore, traps: ServerBreakpoints, machine: Machine, loses_ticks: bool
+        self, emulator: Emulator, core: OwnCore, traps: ServerBreakpoints, machine: Machine, loses_ticks: bool
     ) -> None:
         self.periods = machine.periods
         self.loses_ticks = loses_ticks
@@ -58,35 +56,65 @@ class Pace:
         #: Whether the next run that is not timed must begin with `follow_timers`.
         self.is_stale = False
         self._writes = Counter[Period]()
-        self._unwatched: _Unwatched | None = None
+        #: While a timer is unwatched: `_idle_us` at the start, and what the log shows, if we have that.
+        self._idle_start_us: float | None = None
+        self._overruns: overruns.Overruns | None = None
+        #: Without the log: whether a call has ended that has yet to be looked at, or has just been.
+        self._has_answer = self._is_answer_clear = False
         self._loss: Unsupported | None = None
         self._meter_reloads = machine.meter_reloads
         self._traps = traps
-        self._clock = clock
+        self._clock, self._log = emulator.clock, emulator.log
         self._core = core
 
     @property
     def interval_us(self) -> int | None:
         return self._clock.interval_us(_TICKER)
 
+    @property
+    def needs_halt(self) -> bool:
+        """Whether a running core should be halted for `look_for_loss` and `check_no_loss`."""
+        return bool(self._loss or self._has_answer or (self._overruns and self._overruns.found))
+
+    def holds_answer(self) -> bool:
+        """Whether the answer to a call, which ends without a stop, must wait for such a halt."""
+        if self._overruns is None and self._idle_start_us is not None:
+            self._has_answer, self._is_answer_clear = not self._is_answer_clear, False
+        return self.needs_halt
+
     def came_out_of_reset(self) -> None:
         self.shortens_stops, self._loss = False, None
         self.unwatch()
         self.set(None)
+        self.end_logging()
 
-    def set(self, interval_us: int | None, unwatched: Sequence[Period] = ()) -> None:
-        """`unwatched` are the timers whose changes will not stop the core."""
-        clock = self._clock
+    def end_logging(self) -> None:
+        """With all timers watched. `set` leaves the log on, since to switch it takes longer than a call."""
+        self._log.follow_events((), None)
+
+    def set(self, interval_us: int | None, has_unwatched: bool = False, is_brief: bool = False) -> None:
+        """`has_unwatched` if a timer may change without a stop. A brief span can afford any pace."""
+        self._idle_start_us = self._overruns = None
+        self._has_answer = self._is_answer_clear = False
+        if has_unwatched and interval_us and self.loses_ticks:
+            reloads = {period: reload for period, reload, _ in self._read(self.periods)}
+            if self._log.follow_events(overruns.EVENTS, self._parse):
+                self._overruns = overruns.Overruns(reloads, interval_us)
+            else:  # a sleep that is shorter than the pace cannot be told from a stop
+                interval_us = _SAFE_PACE_US if is_brief else min(interval_us, FINE_PACE_US)
+            if interval_us > _SAFE_PACE_US:
+                self._idle_start_us = self._idle_us()
         if interval_us != self.interval_us:
-            clock.tick(_TICKER, interval_us)
-        is_at_risk = unwatched and self.loses_ticks
-        self._unwatched = _Unwatched(unwatched, clock.now_us(), clock.instructions()) if is_at_risk else None
+            self._clock.tick(_TICKER, interval_us)
 
     def running(self, periods: Sequence[Period]) -> dict[Period, int]:
         """The timers that count, each with the longest interval that loses none of its interrupts."""
         return {
-            period: max(min(reload * 10**6 // period.hz, _LONGEST_US), 1) if is_at_risk else _LONGEST_US
-            for period, reload, is_at_risk in self._read(periods)
+            period: max(min(reload * 10**6 // period.hz, _LONGEST_US), 1)
+            if self.loses_ticks and reload and control & period.interrupts
+            else _LONGEST_US
+            for period, reload, control in self._read(periods)
+            if control & period.enable and (reload or period.control)
         }
 
     def follow_timers(self) -> None:
@@ -94,9 +122,10 @@ class Pace:
         self._writes.clear()
         self._adapt(self.periods)
 
-    def note_write(self, address: int) -> None:
+    def note_write(self, watch: Watch) -> None:
         """The firmware has written what `watches` cover."""
-        period = next(it for it in self.periods if address in (it.reload, it.control))
+        address = watch.address
+        period = next(it for it in self.periods if watch in it.reload_watches | it.control_watches)
         # A watchdog may be fed that way, and a stop could take it past an expiry.
         self._writes[period] += _MOST_WRITES_TO_A_TIMER if period.counts_disabled else 1
         if address in self._meter_reloads and self._core.read_word(address) == self._meter_reloads[address]:
@@ -108,27 +137,35 @@ class Pace:
         self._watch(frozenset())
 
     def look_for_loss(self) -> None:
-        """At a stop: note whether the core has slept beside an unwatched timer that outruns our pace."""
-        unwatched, interval_us = self._unwatched, self.interval_us
-        if unwatched is None or interval_us is None:
+        """At a stop, with the log read: note whether an unwatched timer may have lost an interrupt."""
+        self._has_answer, self._is_answer_clear = False, self._has_answer
+        log, start_us = self._overruns, self._idle_start_us
+        if start_us is None or (log and not log.found):
             return
-        quick = [
-            period
-            for period, reload, is_at_risk in self._read(unwatched.periods)
-            if is_at_risk
-            and (reload + 1) * 10**6 < interval_us * period.hz
-            and (reload + 1) * 10**6 < interval_us * self._core.clock_hz()  # `hz` may be only a bound
-        ]
-        if not quick:
+        self._idle_start_us = self._idle_us()
+        idle_us = self._idle_start_us - start_us
+        if log is None:
+            if idle_us > FINE_PACE_US + _ROUNDING_US:  # this stop has taken less
+                self._loss = Unsupported(
+                    "QEMU before version 10 may have lost interrupts: the core has slept while the firmware "
+                    "kept setting a timer, which hil can follow only in QEMU's log. Take -d, -D and -trace "
+                    "out of qemu.args, and use a QEMU that was built with the `log` trace backend; or use "
+                    "QEMU 10 or later, or a sim target"
+                )
             return
-        busy_us = (self._clock.instructions() - unwatched.instructions) * INSTRUCTION_NS / 1000
-        if self._clock.now_us() - unwatched.since_us - busy_us > interval_us:  # this stop has taken less
-            self._unwatched, self.is_stale = None, True
-            self._loss = Unsupported(
-                f"QEMU before version 10 may have lost interrupts of the timer at {quick[0].reload:#010x}: "
-                f"the firmware has set it to over {1000 // interval_us} kHz where hil could not follow it, "
-                "and the core has slept. Use QEMU 10 or later, or a sim target; or keep the core out of WFI"
-            )
+        assert self.interval_us is not None
+        clock_hz = self._core.clock_hz()
+        for period, reload in log.found.items():
+            period = replace(period, hz=int(min(period.hz, clock_hz)))  # `hz` may be only a bound
+            # With each interrupt that is lost, the core sleeps for a whole period.
+            if period.is_quicker(reload, min(self.interval_us, idle_us + _ROUNDING_US)):
+                self._loss = Unsupported(
+                    f"QEMU before version 10 may have lost interrupts of the timer at {period.reload:#010x}: "
+                    f"the firmware has set it to over {1000 // self.interval_us} kHz where hil could not "
+                    "follow it, and the core has slept. Use QEMU 10 or later, or a sim target; or keep the "
+                    "core out of WFI"
+                )
+        log.clear()
 
     def check_no_loss(self) -> None:
         """Raise, once, what `look_for_loss` has found."""
@@ -136,8 +173,16 @@ class Pace:
         if loss:
             raise loss
 
-    def _read(self, periods: Sequence[Period]) -> Iterator[tuple[Period, int, bool]]:
-        """The timers that count, each with its reload value and whether it can lose interrupts."""
+    def _parse(self, data: bytes) -> None:
+        if self._overruns:
+            self._overruns.parse(data)
+
+    def _idle_us(self) -> float:
+        """The time that the core has spent in sleeps and stops."""
+        return self._clock.now_us() - self._clock.instructions() * INSTRUCTION_NS / 1000
+
+    def _read(self, periods: Sequence[Period]) -> Iterator[tuple[Period, int, int]]:
+        """The timers, each with its reload value and its control register."""
         addresses = [at for period in periods for at in (period.reload, period.control) if at]
         words = dict(zip(addresses, self._core.client.read_words(addresses), strict=True))
         for address, word in words.items():
@@ -146,8 +191,7 @@ class Pace:
                     words[address] = self._core.read_word(address)
         for period in periods:
             control = (words[period.control] or 0) if period.control else period.enable | period.interrupts
-            if (reload := words[period.reload]) and control & period.enable:
-                yield period, reload, self.loses_ticks and bool(control & period.interrupts)
+            yield period, period.effective(words[period.reload] or 0, control), control
 
     def _adapt(self, watched: Sequence[Period]) -> None:
         running = self.running(self.periods) if self.loses_ticks or self.shortens_stops else {}
@@ -155,15 +199,14 @@ class Pace:
         self.is_stale = bool(unwatched) or self._writes.total() >= _WRITES_BEFORE_STEADY
         longest_us = STEADY_PACE_US if self.is_stale else _WATCHING_US
         if running or self.is_stale:
-            self.set(
-                min([_SHORT_STOP_US if self.shortens_stops else longest_us, *running.values()]), unwatched
-            )
+            longest_us = _SHORT_STOP_US if self.shortens_stops else longest_us
+            self.set(min([longest_us, *running.values()]), bool(unwatched))
         else:
             self.set(None)
         watched = watched if self.loses_ticks else ()
         # A stop before a watchdog is enabled would take it past an expiry that nobody sees.
-        controls = [it.control for it in watched if it.control and not it.counts_disabled]
-        self._watch(frozenset(Watch(at, 4) for at in (*controls, *(it.reload for it in watched))))
+        controls = [it.control_watches for it in watched if not it.counts_disabled]
+        self._watch(frozenset().union(*controls, *(it.reload_watches for it in watched)))
 
     def _watch(self, watches: frozenset[Watch]) -> None:
         if watches != self.watches:

@@ -27,6 +27,45 @@ class Period:
     hz: int  # the fastest that it may count
     #: Before QEMU 10 it counts as soon as it has a reload value.
     counts_disabled: bool = False
+    #: How many ticks a period has beyond `reload`.
+    extra_ticks: int = 1
+    #: Whether `control` has a bit-band alias, through which no watchpoint on it sees a write.
+    has_bit_band: bool = False
+
+    @property
+    def reloads(self) -> tuple[int, ...]:
+        """The registers that set the reload value."""
+        return (self.reload,)
+
+    @property
+    def reload_watches(self) -> frozenset[Watch]:
+        return frozenset(Watch(at, 4) for at in self.reloads)
+
+    @property
+    def control_watches(self) -> frozenset[Watch]:
+        if self.control is None:
+            return frozenset()
+        alias = [Watch(bit_band_alias(self.control), 4 * 32)] * self.has_bit_band
+        return frozenset([Watch(self.control, 4), *alias])
+
+    def effective(self, reload: int, control: int) -> int:
+        """The reload value that it counts from."""
+        return reload
+
+    def is_quicker(self, reload: int, than_us: float) -> bool:
+        return (reload + self.extra_ticks) * 10**6 < than_us * self.hz
+
+
+class _DualPeriod(Period):
+    BGLOAD, PERIODIC, HAS_32_BITS = 0x18, 0x40, 0x02
+
+    @property
+    def reloads(self) -> tuple[int, ...]:
+        return self.reload, self.reload + self.BGLOAD
+
+    def effective(self, reload: int, control: int) -> int:
+        most = 0xFFFFFFFF if control & self.HAS_32_BITS else 0xFFFF
+        return reload & most if control & self.PERIODIC else most
 
 
 @dataclass(frozen=True)
@@ -150,7 +189,11 @@ class StellarisTimer(SpareTimer):
 
     @property
     def period(self) -> Period:
-        return Period(self.base + self.TAILR, self.base + self.CTL, 1, 1, self.hz)
+        return Period(self.base + self.TAILR, self.base + self.CTL, 1, 1, self.hz, extra_ticks=0)
+
+
+def bit_band_alias(register: int) -> int:
+    return 0x42000000 + 32 * (register - 0x40000000)
 
 
 def systick(hz: int) -> Period:
@@ -158,7 +201,7 @@ def systick(hz: int) -> Period:
 
 
 def dual_timer(base: int, hz: int) -> tuple[Period, ...]:
-    return tuple(Period(at, at + 0x8, 0x80, 0x20, hz) for at in (base, base + 0x20))
+    return tuple(_DualPeriod(at, at + 0x8, 0x80, 0x20, hz) for at in (base, base + 0x20))
 
 
 def system_timers(counter: int, bases: Sequence[int], hz: int) -> tuple[Period, ...]:
@@ -166,7 +209,8 @@ def system_timers(counter: int, bases: Sequence[int], hz: int) -> tuple[Period, 
 
     That counts as a timer of 1 ms while it is on: an expired comparison would take time to its very end.
     """
-    return Period(counter, None, 1, 1, 1000), *(Period(base + 0x48, base + 0x2C, 1, 1, hz) for base in bases)
+    periods = (Period(base + 0x48, base + 0x2C, 1, 1, hz, extra_ticks=0) for base in bases)
+    return Period(counter, None, 1, 1, 1000), *periods
 
 
 class FirstUse:

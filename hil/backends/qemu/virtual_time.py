@@ -31,7 +31,7 @@ class VirtualTime:
         self._emulator, self._clock, self._core = emulator, emulator.clock, core
         self._is_on = core.target.qemu.icount
         self._is_old = emulator.qmp.major_version < 10
-        self.pace = Pace(emulator.clock, core, traps, machine, loses_ticks=self._is_old and self._is_on)
+        self.pace = Pace(emulator, core, traps, machine, loses_ticks=self._is_old and self._is_on)
         self.alarm = Alarm(emulator, core, traps, self.pace, machine.spare_timers)
         self._first_use = FirstUse(traps, machine.timer_and_reset_registers if self._is_on else (), on_use)
         self._first_use.came_out_of_reset()
@@ -73,10 +73,9 @@ class VirtualTime:
         """The test is about to write to a device."""
         was_pending = self._first_use.is_pending
         self._first_use.note_write(address, size)
-        is_watched = any(-4 < watch.address - address < size for watch in self.pace.watches)
+        is_watched = any(-it.size < it.address - address < size for it in self.pace.watches)
         self.pace.is_stale |= is_watched or was_pending != self._first_use.is_pending
-        if self.alarm.has_borrowed(address):
-            self.alarm.give_way(address)
+        self.alarm.before_write(address, size)
 
     def give_way(self, watch: Watch) -> None:
         """Lift a watchpoint of the first use or of the alarm, at which the firmware has stopped."""
