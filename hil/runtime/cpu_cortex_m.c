@@ -10,9 +10,6 @@
 #define CONTROL_FPCA 4u
 #define FIRST_FP_BIT 16
 
-#define GET(name) ({ uint32_t value; __asm__ volatile("mrs %0, " #name : "=r"(value)); value; })
-#define SET(name, value) __asm__ volatile("msr " #name ", %0" ::"r"(value) : "memory")
-
 _Noreturn void hil_switch_back(uint32_t primask, uint32_t sp, uint32_t sp_limit, uint32_t mpu_ctrl);
 void hil_fp_save(uint32_t *fpscr_vpr_s);
 void hil_fp_restore(const uint32_t *fpscr_vpr_s);
@@ -31,7 +28,7 @@ void hil_cpu_save(struct hil_level *level, const uintptr_t entry[4])
 {
     struct hil_cpu *cpu = &level->cpu;
     cpu->primask = entry[0], cpu->sp = entry[1], cpu->sp_limit = entry[2], cpu->mpu_ctrl = entry[3];
-    cpu->control = GET(control);
+    cpu->control = HIL_GET(control);
     cpu->sleep_on_exit = 0;
     if (cpu->primask & HIL_FROM_UPCALL) { /* at a debug stop the host sees to these */
         hil_mailbox.request = hil_bell_request(hil_mailbox.bell);
@@ -44,9 +41,9 @@ void hil_cpu_save(struct hil_level *level, const uintptr_t entry[4])
     if (!level->platform_register)
         level->platform_register = 0x99999999;
 #if MAINLINE
-    cpu->basepri = GET(basepri);
-    cpu->faultmask = GET(faultmask);
-    bool privileged = GET(ipsr) || !(cpu->control & CONTROL_NPRIV);
+    cpu->basepri = HIL_GET(basepri);
+    cpu->faultmask = HIL_GET(faultmask);
+    bool privileged = HIL_GET(ipsr) || !(cpu->control & CONTROL_NPRIV);
     cpu->has_fp = hil_mailbox.uses_fpu && (privileged ? CPACR >> 20 & 3 : cpu->control & CONTROL_FPCA);
     if (cpu->has_fp)
         hil_fp_save(&cpu->fpscr);
@@ -63,46 +60,33 @@ void hil_cpu_unpredicate(void)
 }
 #endif
 
-void hil_cpu_begin(const struct hil_cpu *cpu)
-{
 #if MAINLINE
-    if (cpu->has_fp)
-        hil_fp_begin(cpu->fpscr, fp_sentinels);
-    SET(basepri, cpu->basepri);
-    SET(faultmask, cpu->faultmask);
-#endif
-    SET(primask, cpu->primask);
+void hil_cpu_begin_fp(const struct hil_cpu *cpu)
+{
+    hil_fp_begin(cpu->fpscr, fp_sentinels);
 }
 
-uint32_t hil_cpu_end(const struct hil_cpu *cpu)
+uint32_t hil_cpu_end_fp(void)
 {
-    uint32_t clobbered = 0;
-    /* A buffered store to a bad address faults late. Once masked, that fault would wait for the next call. */
-    __asm__ volatile("dsb\n isb\n cpsid i" ::: "memory");
-#if MAINLINE
-    if (cpu->has_fp) {
-        uint32_t after[16];
-        hil_fp_end(after);
-        for (int i = 0; i < 16; i++)
-            clobbered |= (uint32_t)(after[i] != fp_sentinels[i]) << (FIRST_FP_BIT + i);
-    }
-#else
-    (void)cpu;
-#endif
+    uint32_t after[16], clobbered = 0;
+    hil_fp_end(after);
+    for (int i = 0; i < 16; i++)
+        clobbered |= (uint32_t)(after[i] != fp_sentinels[i]) << (FIRST_FP_BIT + i);
     return clobbered;
 }
+#endif
 
 void hil_cpu_leave(const struct hil_cpu *cpu)
 {
 #if MAINLINE
     if (cpu->has_fp)
         hil_fp_restore(&cpu->fpscr);
-    SET(basepri, cpu->basepri);
-    SET(faultmask, cpu->faultmask);
+    HIL_SET(basepri, cpu->basepri);
+    HIL_SET(faultmask, cpu->faultmask);
 #endif
     if (cpu->sleep_on_exit)
         SCR |= SCR_SLEEPONEXIT;
-    SET(control, cpu->control);
+    HIL_SET(control, cpu->control);
     __asm__ volatile("isb");
     hil_switch_back(cpu->primask, cpu->sp, cpu->sp_limit, cpu->mpu_ctrl);
 }

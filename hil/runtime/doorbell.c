@@ -10,6 +10,8 @@ struct hil_bell {
 };
 
 #define BARRIER() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+/* Enough between stores, or between loads, since only an x86 spins. */
+#define IN_ORDER() __atomic_signal_fence(__ATOMIC_SEQ_CST)
 
 uintptr_t hil_bell_request(const struct hil_bell *bell)
 {
@@ -23,48 +25,38 @@ __attribute__((noinline)) static void open_pipes(struct hil_bell *bell)
     bell->is_open = true;
 }
 
-/* True if the next request has come. */
-__attribute__((noinline)) static bool answer_and_spin(struct hil_bell *bell, uint32_t count)
-{
-    BARRIER();
-    bell->answered = count;
-    BARRIER();
-    if (bell->host_sleeps)
-        hil_pipe_write(&bell->answer);
-    for (uint32_t spins = bell->spins; spins; spins--)
-        if (bell->rung != count) {
-            BARRIER();
-            return true;
-        }
-    bell->sleeps_after = count;
-    return false;
-}
-
 /* The host allows spinning only while nothing can see virtual time. Otherwise the same few instructions run
  * however it is scheduled, and the pipes' system calls order the memory accesses. */
-void hil_bell_wait(struct hil_bell *bell)
+uintptr_t hil_bell_wait(struct hil_bell *bell)
 {
     uint32_t count = bell->rung;
     if (!bell->is_open)
         open_pipes(bell);
+    IN_ORDER();
     if (!bell->spins) {
         bell->sleeps_after = count;
         bell->answered = count;
         hil_pipe_write(&bell->answer);
-    } else if (answer_and_spin(bell, count)) {
-        return;
+    } else {
+        bell->answered = count;
+        BARRIER();
+        if (bell->host_sleeps)
+            hil_pipe_write(&bell->answer);
+        for (uint32_t spins = bell->spins; spins; spins--)
+            if (bell->rung != count)
+                goto rung;
+        bell->sleeps_after = count;
     }
     do
         hil_pipe_read(&bell->ring);
     while (bell->rung == count);
+rung:
+    IN_ORDER();
+    return bell->request;
 }
 
-void hil_bell_answer(struct hil_bell *bell, bool stay)
+void hil_bell_answer(struct hil_bell *bell)
 {
-    if (stay) {
-        hil_bell_wait(bell);
-    } else {
-        BARRIER();
-        bell->answered = bell->rung;
-    }
+    BARRIER();
+    bell->answered = bell->rung;
 }

@@ -68,7 +68,7 @@ static uint32_t table_checksum(const struct hil_request *request, uint32_t buffe
            checksum(request->buffers, buffer_count * sizeof(struct hil_guard));
 }
 
-struct hil_seal hil_guards_before(const struct hil_request *request)
+struct hil_seal hil_seal_tables(const struct hil_request *request)
 {
     struct hil_seal seal = {0, 0};
     struct hil_guard *guards = HIL_AT(struct hil_guard, request->arguments);
@@ -78,8 +78,7 @@ struct hil_seal hil_guards_before(const struct hil_request *request)
     guards = HIL_AT(struct hil_guard, request->buffers);
     while (guards && guards[seal.buffer_count].address)
         seal.buffer_count++;
-    if (request->argument_count || seal.buffer_count)
-        seal.checksum = table_checksum(request, seal.buffer_count);
+    seal.checksum = table_checksum(request, seal.buffer_count);
     return seal;
 }
 
@@ -91,24 +90,18 @@ static bool all_intact(uint32_t table, uint32_t count, uint32_t pad_mask)
     return true;
 }
 
-static bool fences_stand(const struct hil_mailbox *box)
+bool hil_tables_hold(const struct hil_request *request, struct hil_seal seal)
 {
+    return table_checksum(request, seal.buffer_count) == seal.checksum &&
+           all_intact(request->arguments, request->argument_count, HIL_ALIGN - 1) &&
+           all_intact(request->buffers, seal.buffer_count, 0);
+}
+
+bool hil_fences_stand(void)
+{
+    const struct hil_mailbox *box = &hil_mailbox;
     uintptr_t heap_end = box->heap_break ? *HIL_AT(hil_word, box->heap_break) : 0;
     return (heap_end <= box->lower_fence || heap_end > box->gap_end) &&
            filled(box->lower_fence, HIL_POISON, box->lower_size) &&
            filled(box->upper_fence, HIL_POISON, box->upper_size);
-}
-
-void hil_guards_after(const struct hil_request *request, struct hil_seal seal)
-{
-    if (request->flags & HIL_GUARDED && !filled(hil_mailbox.canary, HIL_CANARY, HIL_CANARY_BYTES))
-        hil_fail(HIL_BAD_STACK, 0);
-    if (hil_mailbox.lower_fence && !fences_stand(&hil_mailbox))
-        hil_fail(HIL_BAD_FENCE, 0);
-    if (!request->argument_count && !seal.buffer_count)
-        return;
-    if (table_checksum(request, seal.buffer_count) != seal.checksum ||
-        !all_intact(request->arguments, request->argument_count, HIL_ALIGN - 1) ||
-        !all_intact(request->buffers, seal.buffer_count, 0))
-        hil_fail(HIL_BAD_MEMORY, 0);
 }

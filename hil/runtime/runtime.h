@@ -225,16 +225,17 @@ void hil_fill(void *start, uint8_t byte, size_t size);
 struct hil_seal {
     uint32_t buffer_count, checksum;
 };
-struct hil_seal hil_guards_before(const struct hil_request *request);
-void hil_guards_after(const struct hil_request *request, struct hil_seal seal);
+struct hil_seal hil_seal_tables(const struct hil_request *request);
+bool hil_tables_hold(const struct hil_request *request, struct hil_seal seal);
+bool hil_fences_stand(void);
 
 /* meter.c */
 uint32_t hil_meter_invoke(struct hil_meter *meter, const struct hil_callee *callee, const void *frame,
                           void *result);
 
-/* doorbell.c: answer the request just served, and wait for the next if `stay`. */
-void hil_bell_answer(struct hil_bell *bell, bool stay);
-void hil_bell_wait(struct hil_bell *bell); /* as with `stay` */
+/* doorbell.c */
+void hil_bell_answer(struct hil_bell *bell);
+uintptr_t hil_bell_wait(struct hil_bell *bell); /* answers too, and gives the next request */
 uintptr_t hil_bell_request(const struct hil_bell *bell);
 
 #endif

@@ -1,4 +1,7 @@
-/* The request loop. runtime.h describes the model. */
+/* The request loop. runtime.h describes the model.
+ *
+ * An emulator takes as long over a return or a loop's turn as over dozens of other instructions. So what every
+ * call passes through is inline and unrolled. */
 #include "runtime.h"
 
 struct hil_mailbox hil_mailbox;
@@ -13,7 +16,7 @@ struct fill {
 };
 
 /* The first failure is the cause; later ones follow from it. */
-void hil_fail(enum hil_status status, uint32_t detail)
+HIL_INLINE void conclude(enum hil_status status, uint32_t detail)
 {
     struct hil_request *request = &hil_mailbox.level->request;
     if (request->status == HIL_PENDING) {
@@ -22,11 +25,14 @@ void hil_fail(enum hil_status status, uint32_t detail)
     }
 }
 
-bool hil_call(const struct hil_callee *callee, const void *frame, void *result)
+void hil_fail(enum hil_status status, uint32_t detail)
 {
-    struct hil_level *level = hil_mailbox.level;
+    conclude(status, detail);
+}
+
+HIL_INLINE void call(struct hil_level *level, const struct hil_callee *callee, const void *frame, void *result)
+{
     struct hil_meter *meter = level->meter;
-    uintptr_t program_sp = level->invoke_sp; /* a program's calls nest in the program's own */
     uint32_t clobbered;
     if (meter) {
         level->meter = NULL; /* a program is timed whole, not call by call */
@@ -35,11 +41,28 @@ bool hil_call(const struct hil_callee *callee, const void *frame, void *result)
     } else {
         clobbered = hil_invoke(callee, frame, result);
     }
-    if (level->request.op == HIL_OP_PROGRAM) /* else it tells the host where the call's stack began */
-        level->invoke_sp = program_sp;
     if (clobbered && level->request.flags & HIL_GUARDED)
         hil_fail(HIL_BAD_REGISTERS, clobbered);
+}
+
+bool hil_call(const struct hil_callee *callee, const void *frame, void *result)
+{
+    struct hil_level *level = hil_mailbox.level;
+    uintptr_t program_sp = level->invoke_sp; /* a program's calls nest in the program's own */
+    call(level, callee, frame, result);
+    if (level->request.op == HIL_OP_PROGRAM) /* else it tells the host where the call's stack began */
+        level->invoke_sp = program_sp;
     return level->request.status == HIL_PENDING;
+}
+
+HIL_INLINE bool canary_is_whole(void)
+{
+    const hil_word *words = HIL_AT(hil_word, hil_mailbox.canary);
+    uint32_t differences = 0;
+#pragma GCC unroll 16
+    for (int i = 0; i < HIL_CANARY_BYTES / 4; i++)
+        differences |= words[i] ^ HIL_CANARY * 0x01010101u;
+    return !differences;
 }
 
 static void call_program(void *body)
@@ -54,24 +77,24 @@ static void run_code(struct hil_level *level, void *body)
 {
     const struct hil_request *request = &level->request;
     level->meter = HIL_AT(struct hil_meter, request->meter);
-    struct hil_seal seal = hil_guards_before(request);
+    bool has_tables = request->argument_count | request->buffers;
+    struct hil_seal seal = has_tables ? hil_seal_tables(request) : (struct hil_seal){0, 0};
     hil_cpu_begin(&level->cpu);
-    switch (request->op) {
-    case HIL_OP_CALL: /* the result replaces the body, so that the reply is one short read */
-        hil_call(body, (struct hil_callee *)body + 1, body);
-        break;
-    case HIL_OP_MAP:
+    if (request->op == HIL_OP_CALL) /* the result replaces the body, so that the reply is one short read */
+        call(level, body, (struct hil_callee *)body + 1, body);
+    else if (request->op == HIL_OP_MAP)
         hil_op_map(body);
-        break;
-    case HIL_OP_LAUNCH:
+    else if (request->op == HIL_OP_LAUNCH)
         hil_op_launch(body);
-        break;
-    case HIL_OP_PROGRAM:
+    else if (request->op == HIL_OP_PROGRAM)
         call_program(body);
-        break;
-    }
     uint32_t clobbered = hil_cpu_end(&level->cpu);
-    hil_guards_after(request, seal);
+    if (request->flags & HIL_GUARDED && !canary_is_whole())
+        hil_fail(HIL_BAD_STACK, 0);
+    if (hil_mailbox.lower_fence && !hil_fences_stand())
+        hil_fail(HIL_BAD_FENCE, 0);
+    if (has_tables && !hil_tables_hold(request, seal))
+        hil_fail(HIL_BAD_MEMORY, 0);
     if (clobbered && request->flags & HIL_GUARDED)
         hil_fail(HIL_BAD_REGISTERS, clobbered);
 }
@@ -81,6 +104,7 @@ static void run(struct hil_level *level, struct hil_request *request)
     void *body = request + 1;
     const struct copy *copy = body;
     const struct fill *fill = body;
+#pragma GCC unroll 8
     for (size_t i = 0; i < sizeof *request / 4; i++) /* volatile, or this would become a call of memcpy */
         ((volatile hil_word *)&level->request)[i] = ((hil_word *)request)[i];
     if (request->poison_size)
@@ -100,7 +124,7 @@ static void run(struct hil_level *level, struct hil_request *request)
     default:
         run_code(level, body);
     }
-    hil_fail(HIL_DONE, 0);
+    conclude(HIL_DONE, 0);
     request->detail = level->request.detail;
     request->status = level->request.status;
 }
@@ -111,11 +135,12 @@ void hil_serve(void)
     for (bool rung = false;; rung = true) {
         bool stay = request->flags & HIL_STAY;
         run(hil_mailbox.level, request);
-        if (stay || rung)
-            hil_bell_answer(hil_mailbox.bell, stay);
-        if (!stay)
+        if (!stay) {
+            if (rung)
+                hil_bell_answer(hil_mailbox.bell);
             hil_park();
-        request = HIL_AT(struct hil_request, hil_bell_request(hil_mailbox.bell));
+        }
+        request = HIL_AT(struct hil_request, hil_bell_wait(hil_mailbox.bell));
     }
 }
 
