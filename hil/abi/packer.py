@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 from hil.abi import scalars, values
 from hil.abi.plan import CallPlan, Slot
-from hil.symbols.types import IntType, PointerType
+from hil.symbols.types import IntType, PointerType, StructType
 
 __tracebackhide__ = True
 
@@ -24,20 +25,15 @@ class FramePacker:
     """
 
     def __init__(self, plan: CallPlan, labels: Sequence[str], types: Sequence[type], prefix: bytes) -> None:
-        codes = [_code(slot, given) for slot, given in zip(plan.slots, types, strict=True)]
         slots = list(enumerate(plan.slots))
+        numbers = [_number_code(slot, given) for slot, given in zip(plan.slots, types, strict=True)]
+        codes = [numbers[index] or _converted_code(slot) for index, slot in slots]
         fields = sorted((slot.pieces[0].frame_offset, index) for index, slot in slots if codes[index])
         if plan.result_address_offset is not None:
             fields = sorted([*fields, (plan.result_address_offset, len(codes))])
             codes.append("I")  # our memory lies below 4 GiB
-        self.converted = [
-            (index, slot, labels[index]) for index, slot in slots if _is_address(slot) or not codes[index]
-        ]
-        self._numbers = [
-            (index, slot.type, labels[index])
-            for index, slot in slots
-            if codes[index] and not _is_address(slot)
-        ]
+        self.converted = [(index, slot, labels[index]) for index, slot in slots if not numbers[index]]
+        self._numbers = [(index, slot.type, labels[index]) for index, slot in slots if numbers[index]]
         self._limits = [
             (index, *limits) for index, _, _ in self._numbers if (limits := _limits(slots[index][1]))
         ]
@@ -76,28 +72,46 @@ class FramePacker:
             values.pack(ctype, args[index], what, lambda *_: 0)
 
 
-def result_reader(plan: CallPlan) -> Callable[[bytes, values.MakePointer], Any]:
-    """A function from the result block to the Python value, for a result that is not returned in memory."""
+def number_reader(plan: CallPlan, offset: int) -> Callable[[bytes], tuple[Any, ...]] | None:
+    """If the result is a plain number: what unpacks it from a result block at that offset."""
+    result = plan.result
+    if result is None or result.indirect or len(result.pieces) != 1:
+        return None
+    code = scalars.struct_code(result.type)
+    return struct.Struct(f"<{offset + result.pieces[0].frame_offset}x{code}").unpack_from if code else None
+
+
+def result_reader(plan: CallPlan, offset: int) -> Callable[[bytes, values.MakePointer], Any]:
+    """What makes the result, from a result block at that offset or from the memory that it is returned in."""
     result = plan.result
     if result is None:
         return lambda block, make_pointer: None
-    if len(result.pieces) == 1 and (code := scalars.struct_code(result.type)):
-        unpack = struct.Struct(f"<{result.pieces[0].frame_offset}x{code}").unpack_from
-        return lambda block, make_pointer: unpack(block)[0]
-    return lambda block, make_pointer: values.unpack(result.type, result.gather(block), make_pointer)
+    ctype = plan.type.result if result.indirect else result.type
+    if result.indirect and isinstance(ctype, StructType) and ctype.complete:
+        return functools.partial(values.Record, ctype)
+    if result.indirect:
+        return functools.partial(values.unpack, ctype)
+    return lambda block, make_pointer: values.unpack(ctype, result.gather(block[offset:]), make_pointer)
 
 
 def _is_address(slot: Slot) -> bool:
     return slot.indirect or isinstance(slot.type, PointerType)
 
 
-def _code(slot: Slot, given: type) -> str | None:
+def _number_code(slot: Slot, given: type) -> str | None:
     """The zeros that pad a value widen it, unless it has a sign to extend."""
-    if _is_address(slot):
-        return _SIGNED[slot.pieces[0].size].upper()
-    if len(slot.pieces) != 1 or not scalars.is_plain(slot.type, given):
+    if _is_address(slot) or len(slot.pieces) != 1 or not scalars.is_plain(slot.type, given):
         return None
     return _SIGNED[slot.widen_to] if _extends_sign(slot) else scalars.struct_code(slot.type)
+
+
+def _converted_code(slot: Slot) -> str | None:
+    """For an address, or C bytes that go into the frame as they are."""
+    if _is_address(slot):
+        return _SIGNED[slot.pieces[0].size].upper()
+    size = slot.type.size
+    is_whole = len(slot.pieces) == 1 and slot.pieces[0][:2] == (0, size)
+    return f"{size}s" if is_whole and size and not slot.widen_to else None
 
 
 def _extends_sign(slot: Slot) -> bool:
@@ -112,8 +126,11 @@ def _limits(slot: Slot) -> tuple[int, int] | None:
     return (-half, half - 1) if _extends_sign(slot) else None
 
 
-def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def picker(indices: Sequence[int | slice]) -> Callable[[Any], tuple[Any, ...]]:
     """As `operator.itemgetter`, but it gives a tuple for one index or none as well."""
     if len(indices) > 1:
         return operator.itemgetter(*indices)
-    return lambda items: tuple([items[index] for index in indices])
+    if not indices:
+        return lambda items: ()
+    (index,) = indices
+    return lambda items: (items[index],)

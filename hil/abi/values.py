@@ -55,6 +55,8 @@ def pack(ctype: CType, value: Any, what: str, on_pointer: OnPointer, *, extend: 
 
     A value with an `_as_value()` method stands for the struct or array that the method returns.
     """
+    if type(value) is Record and _is_just(value._type, ctype):
+        return value._data
     if type(value) is dict and (data := _pack_numbers(ctype, value)) is not None:
         return data
     if isinstance(ctype, IntType):
@@ -75,6 +77,11 @@ def pack(ctype: CType, value: Any, what: str, on_pointer: OnPointer, *, extend: 
     raise Unsupported(
         f"{what}: Python cannot make a value of type {ctype.name}; pass a pointer to one instead"
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_just(given: StructType, wanted: CType) -> bool:
+    return given.size == wanted.size and same_type(given, wanted)
 
 
 def _pack_numbers(ctype: CType, members: dict[Any, Any]) -> bytes | None:
@@ -274,19 +281,23 @@ class Record:
     attribute, so none can be mistaken for a member.
     """
 
-    __slots__ = ("_data", "_make_pointer", "_pointers", "_type")
+    __slots__ = ("_data", "_make_pointer", "_numbers", "_pointers", "_type")
 
     def __init__(self, ctype: StructType, data: bytes, make_pointer: MakePointer) -> None:
         self._type = ctype
         self._data = data
         self._make_pointer = make_pointer
+        self._numbers, with_pointers = _sort_members(ctype)
         # Made at once: later, what they point into may have ended, and something else be there.
-        self._pointers = {name: self._unpack(name) for name in _members_with_pointers(ctype)}
+        self._pointers = {name: self._unpack(name) for name in with_pointers} if with_pointers else {}
 
     def __getitem__(self, name: str) -> Any:
-        return (
-            self._pointers[name] if isinstance(name, str) and name in self._pointers else self._unpack(name)
-        )
+        if isinstance(name, str):
+            if unpack_number := self._numbers.get(name):
+                return unpack_number(self._data)[0]
+            if name in self._pointers:
+                return self._pointers[name]
+        return self._unpack(name)
 
     def _unpack(self, name: str) -> Any:
         member = find_member(self._type, name, "record")
@@ -339,12 +350,20 @@ class Record:
 
 
 @functools.lru_cache(maxsize=1024)
-def _members_with_pointers(ctype: StructType) -> list[str]:
-    types = {name: find_member(ctype, name, "record").type for name in named_members(ctype)}
-    return [
+def _sort_members(ctype: StructType) -> tuple[dict[str, Callable[[bytes], tuple[Any, ...]]], list[str]]:
+    """What reads each member that is a plain number, and the names of those that hold pointers."""
+    members = named_members(ctype)
+    numbers: dict[str, Callable[[bytes], tuple[Any, ...]]] = {
+        name: struct.Struct(f"<{member.offset}x{code}").unpack_from
+        for name, member in members.items()
+        if member.bit_size is None
+        and 0 <= member.offset <= ctype.size - member.type.size
+        and (code := scalars.struct_code(member.type))
+    }
+    return numbers, [
         name
-        for name, own in types.items()
-        if own.size and any(isinstance(p, PointerType) for p in parts(own))
+        for name, member in members.items()
+        if member.type.size and any(isinstance(part, PointerType) for part in parts(member.type))
     ]
 
 

@@ -77,6 +77,15 @@ class Current:
 class Boot(Lifetime):
     """One boot: the lifetime of buffers and pointers. An ended one stays current until the next is made."""
 
+    # CPython keeps over 30 attributes in a dictionary, which would slow every call.
+    __slots__ = (
+        "_arena", "_is_touched", "_reserved", "_run_control", "before_failure", "callbacks",
+        "collectors", "connection", "copied_code", "current", "detours", "executor", "fatal",
+        "find_bad_access", "find_leaks", "firmware", "has_early_fences", "has_failed", "has_lost_context",
+        "hidden_by_patterns", "kept_calls", "memory", "mocked", "module_watchers", "on_abandon", "on_crash",
+        "on_module", "open_runs", "own_reset", "stopwatch", "tables", "target", "trap_decoders", "watcher",
+    )  # fmt: skip
+
     callbacks: Callbacks
     detours: Detours
 
@@ -120,6 +129,8 @@ class Boot(Lifetime):
         self.tables: list[SymbolTable] = [*reversed(firmware.tables)]
         #: For each open Run, what the test has written at its stops: no fault of the kernel's.
         self.open_runs: dict[object, list[Chunk]] = {}
+        #: The calls that can be made again with other values. `call/call.py` owns them.
+        self.kept_calls: dict[object, Any] = {}
         #: The functions that are mocked now, each as its name and the range of its code.
         self.mocked: list[Region] = []
         #: Those of them that have code of their own and that no mock has named: the address, and the pattern.
@@ -323,7 +334,7 @@ class Boot(Lifetime):
 
     def end(self, why: str) -> None:
         super().end(why)
-        self._arena, self.open_runs = None, {}
+        self._arena, self.open_runs, self.kept_calls = None, {}, {}
 
     def fail(self) -> None:
         """End it, and trust nothing more about the core."""

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 from hil.abi.layout import compatible
 from hil.device.boot import Current
-from hil.device.call.call import Call
+from hil.device.call.call import Call, place_call
 from hil.device.call.callee import Callee, FunctionReference, LoadedCode
 from hil.device.call.meter import Meter
-from hil.device.execution.lock import exclusive
+from hil.device.execution.lock import exclusive, exclusive_call
 from hil.device.per_test import Measurement, Profile
 from hil.errors import ArgumentError, DeviceFault, DeviceTimeout, MemoryCorruption, Unsupported
 from hil.symbols.table import Function
@@ -50,14 +50,14 @@ class Kernel(FunctionReference, KernelBase):
         """Its C type, as text."""
         return self._type.name
 
-    @exclusive
-    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+    @exclusive_call
+    def __call__(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         self._lifetime.check()  # boots the image, if this test has not yet
-        callee = self._callee
-        if self._current.boot.hidden_by_patterns or self._is_main:
+        boot = self._current.boot
+        if boot.hidden_by_patterns or self._is_main:
             self._prepare()
         try:
-            return Call(self._current.boot, callee, callee.bind(args, kwargs) if kwargs else args).make()
+            return place_call(boot, self._callee, self._callee.bind(args, kwargs) if kwargs else args).make()
         except (DeviceFault, MemoryCorruption, DeviceTimeout) as error:
             # Hypothesis tells bugs apart by where they were raised, and we may notice one in several places.
             error.__context__ = error.__cause__
@@ -171,7 +171,7 @@ class Kernel(FunctionReference, KernelBase):
 
     def _call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
         self._prepare()
-        return Call(self._current.boot, self._callee, self._callee.bind(args, kwargs))
+        return place_call(self._current.boot, self._callee, self._callee.bind(args, kwargs))
 
     def _prepare(self) -> None:
         self._lifetime.check()

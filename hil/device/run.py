@@ -100,7 +100,7 @@ class Run:
         try:
             reply = boot.read(request.address, wire.HEADER.size + self._callee.plan.result_bytes)
             request.judge(reply)
-            self._results.append(self._call.result(reply[wire.HEADER.size :]))
+            self._results.append(self._call.result(reply))
         finally:
             self._close()
         return self._results[0]

@@ -8,6 +8,7 @@ import os
 import select
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -97,9 +98,14 @@ class Inherited(Endpoints):
         reader, writer = _pipe(self._resources, self._resources)
         os.set_blocking(reader, False)
         self.popen_options["pass_fds"].append(writer)
-        poll = select.poll()
+        if sys.platform == "linux":  # it is asked after every call, and this is the quickest way
+            poll = self._resources.enter_context(select.epoll())
+            is_readable = functools.partial(poll.poll, 0, 1)
+        else:
+            poll = select.poll()
+            is_readable = functools.partial(poll.poll, 0)
         poll.register(reader, select.POLLIN)
-        return Outlet(f"/dev/fd/{writer}", lambda: _read(reader), functools.partial(poll.poll, 0), reader)
+        return Outlet(f"/dev/fd/{writer}", lambda: _read(reader), is_readable, reader)
 
     def connect(self, process: subprocess.Popen[bytes]) -> None:
         self._theirs.close()

@@ -50,7 +50,8 @@ class FastPath:
         self._ram, self.flash = ProcessMemory(emulator, ram), ProcessMemory(emulator, [flash])
         shared = [Region("shared", self.shared.origin, self.shared.size)] if self.shared else []
         self._regions = [*ram, *shared]
-        emulator.log.follow_translations(self._note_translations)
+        self._log = emulator.log
+        self._log.follow_translations(self._note_translations)
 
         def answered() -> bool:
             doorbell.drain()
@@ -100,7 +101,7 @@ class FastPath:
         self.doorbell.close()
 
     def _after_answer(self) -> bool:
-        if self._emulator.log.has_complaint():
+        if self._log.has_complaint():
             return True
         if self._translated:
             self.drop_translations()

@@ -163,7 +163,7 @@ class _Map:
 
     def _transfers(self, address: int, data: memoryview) -> Iterator[tuple[int, memoryview]]:
         for start in range(0, len(data), _TRANSFER_BYTES):
-            if self._boot.executor.is_cancelled:
+            if self._boot.executor.operation.cancelled:
                 raise Cancelled(f"{self._describe()} was cancelled")
             yield address + start, data[start : start + _TRANSFER_BYTES]
 

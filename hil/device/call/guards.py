@@ -9,11 +9,10 @@ from typing import NamedTuple, Protocol
 from hil.device import wire
 from hil.device.boot import REBOOT_NOTE, Boot
 from hil.device.call.layout import CallLayout
+from hil.device.call.references import ConstRange, References
 from hil.device.execution import fences
-from hil.device.execution.arena import Block
 from hil.device.execution.diagnosis import overflow_advice
 from hil.device.execution.wording import with_arguments
-from hil.device.values.arguments import Passed
 from hil.device.values.staging import Access, Staged
 from hil.errors import ArgumentError, HilError, MemoryCorruption, Unsupported
 
@@ -48,42 +47,17 @@ class _Guard(NamedTuple):
     is_of_buffer: bool = False
 
 
-#: The address and size of the part of a buffer that a request gets as const, its place in the call, its
-#: block, and a copy. Where memory is not shared there is no copy, and the runtime takes a checksum instead.
-ConstRange = tuple[int, int, str, Block, bytes | None]
-
-
 class Guarded(Protocol):
     """What these checks need of a `Request`."""
 
     layout: CallLayout
-    references: Sequence[Passed]
-    const_ranges: Sequence[ConstRange]
+    references: References
     patches: Sequence[tuple[int, bytes]]
 
     @property
     def pieces(self) -> Sequence[Staged]: ...
 
-    def checksum_before(self, const: ConstRange) -> int: ...
-
-
-def const_ranges(boot: Boot, references: Sequence[Passed]) -> tuple[list[ConstRange], list[ConstRange]]:
-    """The buffers that a call gets as const, and in no other way; and those of them that have no copy."""
-    ranges: list[ConstRange] = []
-    summed = []
-    for reference, what, is_const in references:
-        block, address = reference._lifetime, reference._address
-        if not is_const or type(block) is not Block or not (size := reference._extent()):
-            continue
-        for other, _, is_const in references:
-            if not is_const and 0 <= other._address - block.address <= block.size:
-                break
-        else:
-            ranges.append(
-                (address, size, what, block, boot.memory.read(address, size) if block.is_shared else None)
-            )
-            summed += ranges[-1:] * (not block.is_shared)
-    return ranges, summed
+    def before(self, const: ConstRange) -> bytes | int: ...
 
 
 def check_task_stack(boot: Boot, describe: Callable[[], str]) -> None:
@@ -185,7 +159,7 @@ def _further_damage(first: _Finding, others: Sequence[_Finding]) -> str:
 def only_patched(boot: Boot, request: Guarded) -> bool:
     """Whether the only damage is what the test itself wrote to const arguments, at a stop."""
     spans = [(p.address, p.size) for p in request.pieces if p.access is not Access.WRITABLE]
-    spans += [const[:2] for const in request.const_ranges]
+    spans += [const[:2] for const in request.references.const_ranges]
     is_patched = any(_is_patched(request, *span) for span in spans)
     return is_patched and _table_is_whole(boot) and not any(_findings(boot, request))
 
@@ -239,7 +213,7 @@ def _guards(boot: Boot, request: Guarded | None) -> Iterator[_Guard]:
             )
             yield front
             yield front._replace(offset=piece.size, width=width + padding)
-        passed = {reference._lifetime: _name(what) for reference, what, _ in request.references}
+        passed = {reference._lifetime: _name(what) for reference, what, _ in request.references.passed}
     for block in boot.arena.guarded:
         name = f"{passed[block]}, {block.label}" if block in passed else block.label
         for offset in (-block.width, block.size):
@@ -296,13 +270,15 @@ def _changed_arguments(boot: Boot, request: Guarded) -> Iterator[_Finding]:
 
 
 def _changed_buffers(boot: Boot, request: Guarded) -> Iterator[_Finding]:
-    for const in request.const_ranges:
-        address, size, what, block, known = const
+    for const in request.references.const_ranges:
+        address, size, what, block = const
         now, name = boot.memory.read(address, size), f"{_name(what)}, {block.label}"
-        if now == known or _is_patched(request, address, size):
+        before = request.before(const)
+        if now == before or _is_patched(request, address, size):
             continue
+        known = None if isinstance(before, int) else before
         if known is None:
-            if checksum(address, now) == (before := request.checksum_before(const)):
+            if checksum(address, now) == before:
                 continue
             written = (block.last_written or b"")[address - block.address :][:size]
             known = written if len(written) == size and checksum(address, written) == before else None

@@ -66,10 +66,6 @@ class CallLayout:
             for offset, size, pattern, is_checked in rows
         )
 
-    def is_intact(self, tail: Sequence[Any], memory: Any, offset: int) -> bool:
-        """Whether the request at that offset of `memory` holds the guards and checked pieces of `tail`."""
-        return bool(self._unpack(memory, offset) == self._expected(tail))
-
     def _compile_check(self, sizes: Sequence[int]) -> None:
         layout, indices = f"{self.tail_offset}x", []
         for index, part in enumerate(self.blank_tail):
@@ -77,8 +73,8 @@ class CallLayout:
             is_checked = self.guard_bytes > 0 if is_guard else self.is_checked[self._order[index // 2]]
             layout += f"{len(part) if is_guard else sizes[index // 2]}{'s' if is_checked else 'x'}"
             indices += [index] * is_checked
-        self._unpack = struct.Struct(layout).unpack_from
-        self._expected = picker(indices)
+        #: The guards and the checked pieces: of the request at an offset of some memory, and of a tail.
+        self.found, self.expected = struct.Struct(layout).unpack_from, picker(indices)
 
 
 layout_for = functools.lru_cache(maxsize=512)(CallLayout)

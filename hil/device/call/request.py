@@ -15,17 +15,16 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import numpy as np
-
 from hil.device import wire
 from hil.device.boot import Boot
 from hil.device.call import guards
 from hil.device.call.layout import CallLayout, layout_for
 from hil.device.call.meter import METER_SIZE, Meter
+from hil.device.call.references import NO_REFERENCES, ConstRange, References
 from hil.device.execution.lifetime import Lifetime
 from hil.device.execution.wording import with_arguments
 from hil.device.values.arguments import Arguments, Passed
-from hil.device.values.staging import Array, Staged, device_dtype
+from hil.device.values.staging import Array, Output, Staged, output_for
 from hil.device.values.views import Pointer
 from hil.errors import ArgumentError, Cancelled, HilError
 from hil.symbols.types import PointerType
@@ -33,9 +32,12 @@ from hil.symbols.types import PointerType
 __tracebackhide__ = True
 
 _HEADER_SIZE = wire.HEADER.size
-_pack_header, _unpack_status = wire.HEADER.pack, wire.STATUS.unpack_from
+_STAY = wire.STAY
+_pack_header = wire.HEADER.pack
+_DONE = wire.DONE.to_bytes(4, "little")
 #: Zeros between the body and the arguments are cheaper than a second write, up to this many.
 _LONGEST_GAP = 256
+_GAPS = [bytes(size) for size in range(_LONGEST_GAP + 1)]
 _SPENT = Lifetime(
     ended="this points into an argument that lived for one call and is now poisoned; pass a Buffer from "
     "device.put to follow such a pointer"
@@ -43,31 +45,43 @@ _SPENT = Lifetime(
 
 
 class Request:
+    # CPython keeps over 30 attributes in a dictionary, which would slow every call.
+    __slots__ = (
+        "_arena", "_arguments", "_current", "_describe", "_executor", "_flags", "_guard_count", "_is_sent",
+        "_meter_address", "_operation", "_shared", "_table", "address", "arrays", "body", "boot",
+        "guard_bytes", "layout", "meter", "op", "outputs", "patches", "references", "size", "tail",
+    )  # fmt: skip
+
     def __init__(self, boot: Boot, describe: Callable[[], str] | None = None) -> None:
         """`describe` names the work for an error. It runs before any reboot, so it may read the body."""
         self.boot = boot
         self.guard_bytes = boot.current.test.guard_bytes
         #: Both are 0 until it has been placed.
         self.address = self.size = 0
+        self.layout: CallLayout
+        self.op = 0
+        self.body: bytes | bytearray = b""
         #: Measures the next run, whatever clocks and budgets there are.
         self.meter: Meter | None = None
         #: What the test itself has written while the request was stopped.
         self.patches: Sequence[tuple[int, bytes]] = ()
-        self.references: Sequence[Passed] = ()
-        self.const_ranges: Sequence[guards.ConstRange] = ()
+        self.references = NO_REFERENCES
         #: All that follows the body, in parts. Empty if no argument needs memory or a checksum.
         self.tail: Sequence[Any] = ()
-        #: The arrays to copy back, with their offsets in the request.
-        self.outputs: Sequence[tuple[Array, int]] = ()
+        #: What is to be copied back, and the arrays that it is for.
+        self.outputs: Sequence[Output] = ()
+        self.arrays: Sequence[Array] = ()
         self._describe = describe
-        if boot.current.block:
+        self._current, self._executor, self._operation = boot.current, boot.executor, boot.executor.operation
+        if boot.current.block is not None:
             boot.check_stopped()
         self._arena = boot.arena
+        self._operation.begin_operation()
+        self._shared = self._arena.shared
+        self._flags = wire.GUARDED if self.guard_bytes else 0
         self._arguments: Arguments | None = None
         self._is_sent = False
-        self._guard_count = 0
-        self._meter_address = 0
-        boot.executor.begin_operation()
+        self._guard_count = self._table = self._meter_address = 0
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +94,6 @@ class Request:
     def arguments(self) -> Arguments:
         if self._arguments is None:
             self._arguments = Arguments(self.boot)
-            self.references = self._arguments.references
         return self._arguments
 
     @property
@@ -102,93 +115,129 @@ class Request:
             self.boot.executor.next_level()  # which may need room for a stack
             _, free = self._arena.largest()
         layout = layout_for(0, self.guard_bytes, tuple(piece.shape for piece in self.pieces))
-        table_size = wire.GUARD.size * (len(self.pieces) + len(self.references))
+        table_size = wire.GUARD.size * (len(self.pieces) + len(self.arguments.references))
         return max(0, free - METER_SIZE - layout.table_offset - table_size) & -wire.ALIGN
 
     def place(self, body_size: int) -> None:
         """Find room for it on the device, and give the arguments their addresses. Nothing is sent yet."""
         if self._arguments is None:
-            layout = self.layout = layout_for(body_size, self.guard_bytes, ())
-            self._take_room(layout.table_offset)
+            self.layout = layout_for(body_size, self.guard_bytes, ())
+            self.take_room(self.layout.table_offset)
             return
         pieces = self._arguments.pieces
-        layout = layout_for(body_size, self.guard_bytes, tuple(piece.shape for piece in pieces))
+        layout = self.layout = layout_for(body_size, self.guard_bytes, tuple(piece.shape for piece in pieces))
         tail = layout.blank_tail.copy()
         for position, piece in enumerate(pieces):
             tail[layout.part_of(position)] = piece.data
-        self.outputs = [
+        written = [
             (array, layout.offsets[position] + offset)
             for position in layout.writable
             for array, offset, is_copied_back in pieces[position].views
             if is_copied_back
         ]
-        self.occupy(layout, tail)
+        self.arrays = [array for array, _ in written]
+        self.outputs = [output_for(array, index, offset) for index, (array, offset) in enumerate(written)]
+        self.refer_to(self._arguments.references)
+        self.occupy(tail)
         self._locate(pieces)
         self._arguments.fix_addresses()
 
-    def occupy(self, layout: CallLayout, tail: list[Any]) -> None:
-        """Find room for that layout, and add the table of what the runtime is to check."""
+    def refer_to(self, passed: Sequence[Passed]) -> None:
+        """Name the arguments that live on the device already. The layout must be known."""
+        self.references = References(passed, self._shared, is_guarded=self.guard_bytes > 0)
+        self._guard_count = len(self.references.summed) + (0 if self._shared else len(self.layout.sizes))
+
+    def occupy(self, tail: list[Any]) -> None:
+        """Find room for the layout, and add the table of what the runtime is to check."""
         if self.boot.ended:  # an argument has brought another image back
             self.boot.check()
-        self.layout = layout
-        summed: Sequence[guards.ConstRange] = ()
-        if self.references and self.guard_bytes:
-            self.const_ranges, summed = guards.const_ranges(self.boot, self.references)
-        if self._arena.shared and not summed:
-            self._take_room(layout.table_offset)
-        else:
-            self._guard_count = len(summed) + (0 if self._arena.shared else len(layout.sizes))
-            self._take_room(layout.table_offset + wire.GUARD.size * self._guard_count)
-            tail += [wire.GUARD.pack(address, size, 0, 0, True, 0) for address, size, *_ in summed]
-            tail += [] if self._arena.shared else [layout.table(self.address)]
-        if layout.sizes or summed:
+        layout = self.layout
+        references = self.references
+        if references.read is not None and (shared := self._shared) is not None:
+            references.copies = references.read(shared.memory)
+        if self._guard_count:
+            self.take_room(layout.table_offset + wire.GUARD.size * self._guard_count)
+            self._table = self.address + layout.table_offset
+            tail += [wire.GUARD.pack(at, size, 0, 0, True, 0) for at, size, _, _ in references.summed]
+            tail += [] if self._shared else [layout.table(self.address)]
             self.tail = tail
+        else:
+            self.take_room(layout.table_offset)
+            if layout.sizes:
+                self.tail = tail
+
+    def take_room(self, size: int) -> None:
+        arena = self._arena
+        try:
+            self.address = arena.take(size, "the arguments of the call")
+        except BaseException as error:  # making room runs the runtime
+            public = self.boot.explain(error, "poisoning the last call's arguments")
+            raise public from error.__cause__
+        self.size = size
+        if arena.watcher:
+            arena.watcher.taken(self, self.address, size)
 
     def run(self, op: int, body: bytes | bytearray, reply_size: int) -> bytes:
         """Run the operation, and return the first `reply_size` bytes that it left in its body."""
-        boot, meter, self._op, self._body = self.boot, self.meter, op, body
-        executor, test = boot.executor, boot.current.test
-        if executor.is_cancelled:
+        self.op, self.body = op, body
+        return self.submit(_HEADER_SIZE + reply_size)[_HEADER_SIZE:]
+
+    def submit(self, reply_size: int) -> bytes:
+        """Run `op` with `body`, and judge it. Gives the first bytes of the request, now the reply."""
+        executor = self._executor
+        meter = self.meter
+        test = self._current.test
+        if self._operation.cancelled:
             raise Cancelled(f"{self.what()} was cancelled")
-        if (test.clocks or test.budgets) and meter is None and boot.stopwatch is None:
-            meter = Meter(boot)  # what a mock calls is no part of a request that is being counted
+        if (test.clocks or test.budgets) and meter is None and self.boot.stopwatch is None:
+            meter = Meter(self.boot)  # what a mock calls is no part of a request that is being counted
         depth = 0 if executor.is_resident else executor.depth
         try:
             if meter is None:
-                reply = executor.submit(self, _HEADER_SIZE + reply_size)
+                reply = executor.submit(self, reply_size)
             else:
-                with meter.running(op) as self._meter_address:
-                    reply = executor.submit(self, _HEADER_SIZE + reply_size, may_stay=False)
+                with meter.running(self.op) as self._meter_address:
+                    reply = executor.submit(self, reply_size, may_stay=False)
                 self._meter_address = 0
         except BaseException as error:
-            raise boot.recover(error, self.what(), depth, clean=meter is None) from error.__cause__
+            raise self.boot.recover(error, self.what(), depth, clean=meter is None) from error.__cause__
         self.judge(reply, meter)
-        return reply[_HEADER_SIZE:]
+        return reply
 
     def start(self, op: int, body: bytes | bytearray, until: int) -> None:
         """Begin the operation, and stop at an address. Whoever runs it to its end has it judged."""
-        self._op, self._body = op, body
-        self.boot.executor.start(self, until)
+        self.op, self.body = op, body
+        self._executor.start(self, until)
 
     def send(self, stay: bool) -> None:
         """Write the request. With `stay`, the runtime answers at the doorbell and waits there."""
-        body = self._body
-        arena, address, layout = self._arena, self.address, self.layout
-        flags = (wire.GUARDED if self.guard_bytes else 0) | (wire.STAY if stay else 0)
-        table = address + layout.table_offset
-        poison, poison_size = (0, 0) if arena.spent is None else arena.hand_over_spent()
-        header = _pack_header(
-            self._op, flags, self._guard_count, table, arena.table, poison, poison_size, self._meter_address
+        arena = self._arena
+        address = self.address
+        poison = poison_size = 0
+        if arena.spent is not None:
+            poison, poison_size = arena.hand_over_spent()
+        data = _pack_header(
+            self.op,
+            self._flags + _STAY if stay else self._flags,
+            self._guard_count,
+            self._table,
+            arena.table,
+            poison,
+            poison_size,
+            self._meter_address,
         )
-        write = self.boot.memory.write
-        if self._is_sent or not self.tail:
-            write(address, header + body)
-        elif (gap := layout.tail_offset - _HEADER_SIZE - len(body)) <= _LONGEST_GAP:
-            write(address, b"".join([header, body, bytes(gap), *self.tail]))
-            self._is_sent = True  # a second run finds the arguments there
+        data += self.body
+        if self.tail and not self._is_sent:
+            if (gap := self.layout.tail_offset - len(data)) > _LONGEST_GAP:
+                self.send_arguments()
+            else:
+                data = b"".join([data, _GAPS[gap], *self.tail])
+                self._is_sent = True  # a second run finds the arguments there
+        if (shared := self._shared) is None:
+            self.boot.memory.write(address, data)
         else:
-            write(address, header + body)
-            self.send_arguments()
+            address -= shared.origin
+            shared.memory[address : address + len(data)] = data
 
     def send_arguments(self) -> None:
         """Call this before writing into the body directly, or `send` would fill that part with zeros."""
@@ -200,49 +249,37 @@ class Request:
     def judge(self, reply: bytes, meter: Meter | None = None) -> None:
         """Raise if there is damage, or the budget is exceeded."""
         arena = self._arena
-        status, detail = _unpack_status(reply)
-        if status == wire.DONE and (self.tail or arena.shared_blocks) and not self._is_intact():
-            status = wire.BAD_MEMORY
-        if status != wire.DONE:
-            if status == wire.OVER_BUDGET and meter is not None:
-                raise with_arguments(meter.exceeded(what := self.what()), what)
-            if not (status == wire.BAD_MEMORY and self.patches and guards.only_patched(self.boot, self)):
-                with self.boot.doing(self.what()):
-                    raise guards.verdict(self.boot, status, detail, self.what(), self)
-        if self.boot.executor.chosen_task is not None and self._op != wire.Op.PROGRAM:
+        if reply[:4] != _DONE or ((self.tail or arena.shared_blocks) and not self._is_intact()):
+            self._find_damage(reply, meter)
+        if self._executor.chosen_task is not None and self.op != wire.Op.PROGRAM:
             guards.check_task_stack(self.boot, self.what)
-        if arena.suspected:
+        if arena.suspected is not None:
             arena.note_checked()
         if meter is not None:
             meter.conclude(self.what)
 
-    def copy_back(self) -> None:
-        """Bring back what C wrote, and refuse what it kept."""
-        self._written: tuple[Any, int]
-        if shared := self._arena.shared:
-            self._written = shared.memory, self.address - shared.origin
+    def copy_back(self) -> tuple[Any, int]:
+        """Bring back what C wrote, and refuse what it kept. Gives that memory, and our offset in it."""
+        content: Any
+        if (shared := self._shared) is not None:
+            content = shared.memory
+            origin = self.address - shared.origin
         elif self.layout.writable:
             first, end = self.layout.offsets[self.layout.writable[0]], self.layout.writable_end
-            self._written = self.boot.read(self.address + first, end - first), -first
-        for array, offset in self.outputs:
-            content, start = self._written
-            dtype = array.dtype if array.dtype.isnative else device_dtype(array.dtype)
-            array[...] = np.ndarray(array.shape, dtype, content, start + offset)
-        for reference, what, is_const in self.references:
-            if not is_const and self.layout.sizes:
-                for place, address in reference._pointers_held():
-                    self._refuse_if_staged(address, f"{what}{place}")
+            content, origin = self.boot.read(self.address + first, end - first), -first
+        else:
+            content, origin = b"", 0
+        for index, start, stop, store in self.outputs:
+            store(self.arrays[index], 0, content[origin + start : origin + stop])
+        if self.references.writable and self.layout.sizes:
+            self._refuse_kept_pointers()
+        return content, origin
 
-    def read_back(self, address: int, size: int) -> bytes:
-        """Part of a writable argument, after `copy_back`."""
-        content, start = self._written
-        start += address - self.address
-        return bytes(content[start : start + size])
-
-    def checksum_before(self, const: guards.ConstRange) -> int:
-        """What the runtime found, before the operation, for one of `const_ranges` that has no copy."""
-        index = [other for other in self.const_ranges if other[-1] is None].index(const)
-        entry = self.address + self.layout.table_offset + wire.GUARD.size * index
+    def before(self, const: ConstRange) -> bytes | int:
+        """A const buffer as it was before the operation: our copy, or the runtime's checksum."""
+        if const not in self.references.summed:
+            return self.references.copy_of(const)
+        entry = self._table + wire.GUARD.size * self.references.summed.index(const)
         return int(wire.GUARD.unpack(self.boot.memory.read(entry, wire.GUARD.size))[-1])
 
     def make_pointer(self, address: int, ctype: PointerType) -> Pointer:
@@ -252,19 +289,23 @@ class Request:
 
     def close(self) -> None:
         """Give its memory back, with the arguments poisoned."""
-        size, self.size = self.size, 0
-        if not size or self.boot.ended:
-            return
-        if self._arena.watcher:
-            self._arena.watcher.given_up(self)
-        if not self.layout.sizes or not self.guard_bytes:
-            self._arena.give(self.address, size)
-        elif self._arena.spent is None:
-            self._arena.retire(self.address, size)
-        else:
-            with self.boot.doing("poisoning the arguments"):
-                self._arena.settle()
-            self._arena.retire(self.address, size)
+        arena, size, self.size = self._arena, self.size, 0
+        if size and not self.boot.ended:
+            if arena.watcher:
+                arena.watcher.given_up(self)
+            if not self.layout.sizes or not self.guard_bytes:
+                arena.give(self.address, size)
+            else:
+                if arena.spent is not None:
+                    with self.boot.doing("poisoning the arguments"):
+                        arena.settle()
+                arena.retire(self.address, size)
+
+    def drop_arguments(self) -> None:
+        """Once it is closed: hold no array or copy of one, and be ready for others."""
+        self.tail = self.arrays = self.references.copies = ()
+        self._arguments = None
+        self._is_sent = False
 
     def describe(self) -> str:
         return self._describe() if self._describe else "the call"
@@ -275,33 +316,38 @@ class Request:
             return self.describe()
         return "the call"
 
-    def _take_room(self, size: int) -> None:
-        try:
-            self.address = self._arena.take(size, "the arguments of the call")
-        except BaseException as error:  # making room runs the runtime
-            public = self.boot.explain(error, "poisoning the last call's arguments")
-            raise public from error.__cause__
-        self.size = size
-        if self._arena.watcher:
-            self._arena.watcher.taken(self, self.address, size)
-
     def _locate(self, pieces: Sequence[Staged]) -> None:
         for position, piece in enumerate(pieces):
             piece.address = self.address + self.layout.offsets[position]
             piece.data = self.tail[self.layout.part_of(position)]
 
+    def _find_damage(self, reply: bytes, meter: Meter | None) -> None:
+        status, detail = wire.STATUS.unpack_from(reply)
+        if status == wire.DONE:  # so it is in shared memory
+            status = wire.BAD_MEMORY
+        if status == wire.OVER_BUDGET and meter is not None:
+            raise with_arguments(meter.exceeded(what := self.what()), what)
+        if not (status == wire.BAD_MEMORY and self.patches and guards.only_patched(self.boot, self)):
+            with self.boot.doing(self.what()):
+                raise guards.verdict(self.boot, status, detail, self.what(), self)
+
     def _is_intact(self) -> bool:
         """Check what lies in shared memory, and so is in no table of the runtime's."""
-        arena = self._arena
-        if (shared := arena.shared) is None:
+        if (shared := self._shared) is None:
             return True
-        memory, origin = shared.memory, shared.origin
-        for address, size, _, _, copy in self.const_ranges:
-            if copy is not None and memory[address - origin : address - origin + size] != copy:
-                return False
-        if self.tail and not self.layout.is_intact(self.tail, memory, self.address - origin):
+        memory = shared.memory
+        references = self.references
+        if references.read is not None and references.read(memory) != references.copies:
             return False
-        return not arena.shared_blocks or arena.has_intact_guards()
+        layout = self.layout
+        if self.tail and layout.found(memory, self.address - shared.origin) != layout.expected(self.tail):
+            return False
+        return not self._arena.shared_blocks or self._arena.has_intact_guards()
+
+    def _refuse_kept_pointers(self) -> None:
+        for reference, what in self.references.writable:
+            for place, address in reference._pointers_held():
+                self._refuse_if_staged(address, f"{what}{place}")
 
     def _refuse_if_staged(self, address: int, place: str) -> None:
         for piece in self.pieces if self.address <= address <= self.address + self.size else ():

@@ -208,7 +208,11 @@ class Arena:
         if self._postponed:
             self._catch_up()
         if (spare := self._spare) is not None and spare[1] == size:
-            self._spare = None
+            if self.shared is None:
+                self._spare = None
+            else:  # `hand_over_spent`, which has nothing to tell the runtime
+                self._spare = self.spent
+                self.spent = None
             return spare[0]
         self._drop_spare()
         start = self.heap.take_low(size)
@@ -229,16 +233,18 @@ class Arena:
         """Take back the room of one that had. Unless it is shared, the next request saves us a round trip."""
         assert self.spent is None
         self.spent = start, size
-        if self.shared:
-            self._memory.write(start, _POISON * size)
+        if (shared := self.shared) is not None:
+            start -= shared.origin
+            shared.memory[start : start + size] = _POISON * size
 
     def hand_over_spent(self) -> tuple[int, int]:
         """The range that the request about to run must poison."""
-        spent, self.spent = self.spent, None
-        if spent is None:
+        if (spent := self.spent) is None:
             return 0, 0
-        self.give(*spent)
-        return (0, 0) if self.shared else spent
+        if self._spare is not None:
+            self._drop_spare()
+        self._spare, self.spent = spent, None
+        return spent if self.shared is None else (0, 0)
 
     def settle(self) -> None:
         """Finish with the previous request now, since something other than a request comes next."""
@@ -261,14 +267,14 @@ class Arena:
     def has_intact_guards(self) -> bool:
         """Check those of `shared_blocks`, all in one step."""
         assert self.shared is not None
-        if self._guard_check is None:
+        if (check := self._guard_check) is None:
             layout, guards, end = [], [], self.shared.origin
             for address, block in sorted(self.shared_blocks.items()):
                 layout.append(f"{address - block.width - end}x{block.width}s{block.size}x{block.width}s")
                 guards += [bytes([block.pattern]) * block.width] * 2
                 end = address + block.size + block.width
-            self._guard_check = struct.Struct("".join(layout)), tuple(guards)
-        return self._guard_check[0].unpack_from(self.shared.memory) == self._guard_check[1]
+            check = self._guard_check = struct.Struct("".join(layout)), tuple(guards)
+        return check[0].unpack_from(self.shared.memory) == check[1]
 
     def write_guards(self, block: Block) -> None:
         guard = bytes([block.pattern]) * block.width

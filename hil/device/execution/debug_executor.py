@@ -75,18 +75,13 @@ class DebugExecutor(Executor):
     def run_control(self) -> RunControl:
         return self._run
 
-    @property
-    def is_cancelled(self) -> bool:
-        return self._run.cancelled
+    operation = run_control
 
     @property
     def can_serve_upcall(self) -> bool:
         is_asking = self._server is not None and self._server.asking is not None
         may_reside = self._may_reside and self._run.ticker is None and self.stack_watcher is None
         return is_asking and may_reside and self.debug.target.arch.upcalls.can_serve
-
-    def begin_operation(self) -> None:
-        self._run.begin_operation()
 
     def halted(self) -> contextlib.AbstractContextManager[DebugDevice]:
         if self._is_released:  # the core is a later boot's, and may be running

@@ -59,6 +59,21 @@ class Sendable(Protocol):
         """Write it to the device, with `wire.STAY` if `stay`."""
 
 
+class Operation(Protocol):
+    """What the user has asked for last, such as a call."""
+
+    cancelled: bool
+
+    def begin_operation(self) -> None: ...
+
+
+class _Uncancellable:
+    cancelled = False
+
+    def begin_operation(self) -> None:
+        pass
+
+
 class StackWatcher(Protocol):
     """Is told, with the core halted in the user's code, before that code's stack is hidden or dropped."""
 
@@ -138,8 +153,6 @@ class Executor(ABC):
     is_stranded = False
     #: False while the firmware has not begun, or is a source build that stands at the entry of `main`.
     has_run_firmware = False
-    #: The task that the test has run to, until the firmware runs on.
-    chosen_task: int | None = None
     #: Others may set this one.
     stack_watcher: StackWatcher | None = None
     #: Told of each further stack that a call is given.
@@ -148,11 +161,17 @@ class Executor(ABC):
     def __init__(self, backend: LowLevelDevice, boot: Lifetime, timeout_s: Callable[[], float]) -> None:
         self.backend = backend
         self.has_runtime = False
+        #: The task that the test has run to, until the firmware runs on.
+        self.chosen_task: int | None = None
         self._boot = boot
         self._timeout_s = timeout_s
         self._levels: list[Level] = []
         self._announced = 0
         self._is_released = False
+
+    @property
+    def operation(self) -> Operation:
+        return _Uncancellable()
 
     @property
     def run_control(self) -> RunControl:
@@ -184,10 +203,6 @@ class Executor(ABC):
         return len(self._levels) - self.is_idle
 
     @property
-    def is_cancelled(self) -> bool:
-        return False
-
-    @property
     def can_serve_upcall(self) -> bool:
         """The core is asking, and can serve a request from there with no debug stop."""
         return False
@@ -198,9 +213,6 @@ class Executor(ABC):
         for level in busy:
             level.call = level.call or Lifetime(self._boot)
         return [level.call for level in busy if level.call]
-
-    def begin_operation(self) -> None:  # noqa: B027
-        """Begin something that the user has asked for, and may cancel."""
 
     def halted(self) -> contextlib.AbstractContextManager[DebugDevice]:
         """The debug port of a halted core, whose registers may be the runtime's."""

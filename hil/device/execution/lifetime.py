@@ -32,5 +32,5 @@ class Lifetime:
         __tracebackhide__ = True
         if self.ended is not None:
             raise StaleHandle(self.ended)
-        if self.within is not None:
-            self.within.check()
+        if (within := self.within) is not None and (within.ended is not None or within.within is not None):
+            within.check()

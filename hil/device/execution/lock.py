@@ -99,8 +99,15 @@ class DeviceLock:
 
 def exclusive(method: _Method) -> _Method:
     """Make a method hold the device's lock, which it finds through its object's `_current`."""
+    return cast(_Method, functools.wraps(method)(_locking(method, spreads=True)))
 
-    @functools.wraps(method)
+
+def exclusive_call(method: Callable[[Any, Any, Any], _T]) -> Callable[..., _T]:
+    """As `exclusive`, but the method gets `args` and `kwargs` as they are, which is much quicker."""
+    return _locking(method, spreads=False)
+
+
+def _locking(method: Callable[..., Any], *, spreads: bool) -> Callable[..., Any]:
     def locked(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         lock = self._current.lock
         if lock.pid != _pid:
@@ -115,9 +122,9 @@ def exclusive(method: _Method) -> _Method:
             outer_error, lock.outer_error = lock.outer_error, sys.exception()
             try:
                 if lock.around is None:
-                    return method(self, *args, **kwargs)
+                    return method(self, *args, **kwargs) if spreads else method(self, args, kwargs)
                 with lock.around():
-                    return method(self, *args, **kwargs)
+                    return method(self, *args, **kwargs) if spreads else method(self, args, kwargs)
             except BaseException as error:
                 if (public := lock.unwind(error)) is error:
                     raise
@@ -130,7 +137,7 @@ def exclusive(method: _Method) -> _Method:
             except RuntimeError:  # its turn never came
                 pass
 
-    return cast(_Method, locked)
+    return locked
 
 
 class ExclusiveContext(Generic[_T]):

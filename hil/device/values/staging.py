@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,10 @@ class Access(enum.IntEnum):
 Shape = tuple[int, Access, int]
 #: An array that a piece stands for, its offset in the piece, and whether it is copied back.
 _View = tuple[Array, int, bool]
+#: An array's index, where its bytes start and stop, and what stores them, called as `Struct.pack_into` is.
+Output = tuple[int, int, int, Callable[[Any, int, bytes], None]]
+
+_LARGEST_PACKED = 4096  # `pack_into` starts sooner than NumPy does, but fills with zeros first
 
 
 class Staged:
@@ -69,6 +74,17 @@ def stage_array(array: Array, what: str, access: Access, pieces: list[Staged], s
                 break
     pieces.append(piece)
     return own
+
+
+def output_for(array: Array, index: int, offset: int) -> Output:
+    """How to copy back into arrays like this one, from that offset."""
+    is_plain = array.flags.c_contiguous and array.dtype.isnative and 0 < array.nbytes <= _LARGEST_PACKED
+    store = struct.Struct(f"{array.nbytes}s").pack_into if is_plain else _assign
+    return index, offset, offset + array.nbytes, store
+
+
+def _assign(array: Array, _: int, data: bytes) -> None:
+    array[...] = np.ndarray(array.shape, device_dtype(array.dtype), data)
 
 
 def can_take_back(array: Array) -> bool:

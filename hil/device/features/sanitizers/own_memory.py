@@ -120,7 +120,7 @@ def owned_extents(requests: Sequence[Request], blocks: Iterable[Block]) -> list[
         return f"argument {what.partition(': ')[2] or what}"
 
     extents = [Extent(argument(p.what), p.address, p.size) for request in requests for p in request.pieces]
-    references = (reference for request in requests for reference in request.references)
+    references = (reference for request in requests for reference in request.references.passed)
     passed = {reference._lifetime: f"{argument(what)}, " for reference, what, _ in references}
     return extents + [Extent(passed.get(b, "") + b.label, b.address, b.size) for b in blocks]
 
