@@ -1,6 +1,7 @@
 """A first call, a repeated one, `start` and `measure` share a layout and a verdict."""
 
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -46,6 +47,14 @@ int each(int *values, int n)
     for (int i = 0; i < n; i++)
         values[i] = hook(values[i]);
     return n;
+}
+
+void negate(int16_t *out, const int16_t *in, int n) { while (n--) out[n] = -in[n]; }
+int sum_and_poke(const int *a, const int *b, int which)
+{
+    if (which)
+        ++*(volatile int *)(which == 1 ? a : b);
+    return (a ? *a : 100) + *b;
 }
 
 volatile int spins;
@@ -120,6 +129,74 @@ def test_all_ways_agree(loaded, lengths, dtype, form, which, offset):
     is_inside = 0 <= offset < len(first[2][which])
     may_write = [True, form == "in place", form not in ("read-only", "bytes")][which]
     assert (first[0] is None) == (is_inside and may_write)
+
+
+VIEWS = {
+    "plain": lambda array: array.copy(),
+    "view": lambda array: array[:],
+    "strided": lambda array: np.repeat(array, 2)[::2],
+    "matrix": lambda array: array.reshape(2, -1).copy(),
+    "fortran": lambda array: np.asfortranarray(array.reshape(2, -1)),
+    "swapped": lambda array: array.astype(">i2"),
+    "read-only": lambda array: np.frombuffer(array.tobytes(), np.int16),
+    "uint8": lambda array: array.view(np.uint8).copy(),
+}
+views = st.sampled_from(list(VIEWS))
+
+
+@settings(seeded, max_examples=25)
+@given(st.lists(st.tuples(views, views | st.sampled_from(["same", "alias"]), st.sampled_from([4, 6, 2100]))))
+def test_a_call_does_not_depend_on_those_before_it(loaded, series):
+    _, fw = loaded
+    for out_form, in_form, length in [*series, *series[:1]]:
+        values = np.arange(1, length + 1, dtype=np.int16)
+        out = VIEWS[out_form](values.copy())
+        source = out if in_form == "same" else out[...] if in_form == "alias" else VIEWS[in_form](values)
+        if {out_form, in_form} & {"swapped", "uint8"} or out_form == "read-only":
+            with pytest.raises(hil.ArgumentError):
+                fw.negate(out, source, length)
+        else:
+            fw.negate(out, source, length)
+            assert out.ravel().tolist() == (-values).tolist()
+
+
+def test_each_call_has_its_own_const_buffers_checked(loaded):
+    device, fw = loaded
+    device.reset()
+    one, two = device.put(np.int32([1])), device.put(np.int32([2]))
+    for pair, total in [((one, two), 3)] * 3 + [((one, one), 2), ((two, two), 4)] + [((None, two), 102)] * 3:
+        assert fw.sum_and_poke(*pair, 0) == total
+    for which, name in (1, "a"), (2, "b"):
+        for _ in range(3):
+            one[0] = 5  # which is no write of the next call's
+            assert fw.sum_and_poke(one, two, 0) == 7
+        with pytest.raises(hil.MemoryCorruption, match=f"wrote into the const argument {name}"):
+            fw.sum_and_poke(one, two, which)
+
+
+def test_a_call_that_has_ended_holds_no_array(loaded):
+    _, fw = loaded
+    for _ in range(3):
+        arrays = [np.ones(5, np.int16) for _ in range(2)]
+        fw.negate(*arrays, 5)
+        held = list(map(weakref.ref, arrays))
+        del arrays
+        assert [each() for each in held] == [None, None]
+
+
+def test_a_mock_may_call_the_function_that_is_under_way(loaded):
+    device, fw = loaded
+    outer, inner = np.int32([1, 2]), np.int32([-1, -2])
+
+    def hook(x):
+        if x > 0:
+            fw.each(inner, 2)
+        return 2 * x
+
+    with device.mock("hook", hook):
+        for _ in range(2):
+            fw.each(outer, 2)
+    assert (outer.tolist(), inner.tolist()) == ([4, 8], [-16, -32])
 
 
 def fits(value, kind):
