@@ -308,6 +308,36 @@ def test_a_core_that_stays_awake_may_overrun_a_timer(boot, name):
     assert fw.ticks == 30
 
 
+@pytest.mark.parametrize("name", [M3, "qemu-cortex-m33", "netduinoplus2"])
+def test_a_restarted_systick_counts_the_rest_before_its_next_period(boot, name):
+    _, fw = boot(name)
+    for rest in range(5000, 5012):  # more often than hil watches a timer
+        assert fw.restart(rest, 100_000) == pytest.approx(rest, abs=200)
+
+
+def test_a_short_rest_of_a_tick_is_no_loss(boot):
+    _, fw = boot(M3)
+    fw.restart_often(60)
+    assert fw.ticks == 120
+
+
+@pytest.mark.parametrize("name", WATCHDOGS)
+def test_a_watchdog_has_its_reset_value(boot, name):
+    base, _ = WATCHDOGS[name]
+    device, fw = boot(name)
+    assert fw.peek(base) == 0xFFFFFFFF
+    assert device.time_s < 0.01
+    device, _ = boot(name)
+    assert device.read32(base) == 0xFFFFFFFF
+
+
+def test_a_watchdog_that_is_enabled_without_a_load_counts_from_its_reset_value(boot):
+    base, hz = WATCHDOGS[M3]
+    device, _ = boot(M3, (CMSDK_WATCHDOG, base, 0), sleeps=1)
+    device.run_for(0.1)
+    assert 0xFFFFFFFF - device.read32(base + 4) == pytest.approx(hz * 0.1, rel=0.01)
+
+
 def test_a_background_load_is_followed(boot):
     device, _ = boot(
         M3, (DUAL_TIMER, 0x40002000, 25_000), sleeps=1, rewrites=1, later_period=5000, last_tick=210
@@ -327,9 +357,8 @@ def test_a_rewritten_timer_is_judged_by_the_rate_that_the_core_has(boot):
 def test_an_stm32_timer_is_refused_and_leaves_nothing_to_the_next_boot(boot):
     name = "netduinoplus2"
     device, _ = boot(name, (STM32_TIMER, 0x40000000, 0x10000000), sleeps=1)
-    for ask in (lambda: device.run_for(0.01), lambda: device.time_s):
-        with pytest.raises(hil.Unsupported, match=r"0x40000000.* 1 GHz.* sim-stm32f429"):
-            ask()
+    with pytest.raises(hil.Unsupported, match=r"0x40000000.* 1 GHz.* sim-stm32f429"):
+        device.run_for(0.01)
     device, _ = boot(name, systick(name, 1000), sleeps=1, last_tick=20)
     device.run_until("reached")
     assert device.time_s == pytest.approx(0.02, abs=0.005)

@@ -14,15 +14,16 @@ from hil.errors import ArgumentError, Unsupported
 
 
 class Watch(NamedTuple):
-    """A watchpoint on writes, and perhaps on reads too. A stop names it by its address."""
+    """A watchpoint on writes, on reads, or on both. A stop names it by its address."""
 
     address: int
     size: int
     reads: bool = False
+    writes: bool = True
 
     @property
     def trap(self) -> bytes:
-        return b"%d,%x,%x" % (4 if self.reads else 2, self.address, self.size)
+        return b"%d,%x,%x" % (1 + 2 * self.reads + self.writes, self.address, self.size)
 
 
 class SoftwareBreakpoints:

@@ -175,7 +175,7 @@ def parse_stop(payload: bytes) -> Stopped | Exited | HostCall:
         watched = None
         for pair in payload[3:].split(b";"):
             name, _, value = pair.partition(b":")
-            if name in (b"watch", b"awatch"):
+            if name in (b"watch", b"rwatch", b"awatch"):
                 watched = number(value)
         return Stopped(number(payload[1:3]), watched)
     if kind in (b"W", b"X"):

@@ -11,9 +11,7 @@ run still takes too much or too little is made good in the next, so that many sh
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,7 +22,7 @@ from hil.backends.qemu.core import OwnCore
 from hil.backends.qemu.emulator import Emulator
 from hil.backends.qemu.machines import INSTRUCTION_NS
 from hil.backends.qemu.pace import FINE_PACE_US, STEADY_PACE_US, Pace
-from hil.backends.qemu.timers import Period, SpareTimer, Writes
+from hil.backends.qemu.timers import Period, SpareTimer, Writes, rewire, wire
 from hil.errors import ArgumentError, Unsupported
 
 _END = "hil-end"
@@ -91,18 +89,6 @@ class Alarm:
         for timer in self._timers:
             self._write(timer, timer.finish_reset(now_us))
 
-    def check_timers(self) -> None:
-        """Refuse to speak of time while the firmware has a timer that QEMU does not keep in step with it."""
-        for timer in self._timers:
-            if not self.has_borrowed(timer.base) and timer.is_miscounted(
-                functools.partial(self._read, timer)
-            ):
-                raise Unsupported(
-                    f"the firmware has started the timer at {timer.base:#010x}, which QEMU's "
-                    f"{self._core.target.qemu.machine} counts at 1 GHz, with a period that grows with QEMU's "
-                    "uptime; use the target sim-stm32f429, or mock the function that starts that timer"
-                )
-
     def find_handlers(self, vector_tables: Iterable[int]) -> frozenset[int]:
         """The NMI handlers, which need breakpoints. A vector of 0 will do: the core stops before a fetch."""
         handlers = set()
@@ -139,7 +125,7 @@ class Alarm:
             self._traps.set_our_watches(self._traps.our_watches - leg.watches)
             self._write(leg.timer, leg.undo)
             if leg.wire:
-                self._wire(*leg.wire)
+                wire(self._emulator.qmp, *leg.wire)
             self._emulator.clock.tick(_END, None)
 
     def acknowledge(self) -> None:
@@ -148,7 +134,6 @@ class Alarm:
         is_over = self._leg.is_last
         self.cancel()
         self.is_due = self.has_just_rung = is_over
-        self.check_timers()
         if not is_over:
             self._begin_leg(self._emulator.clock.now_us())
 
@@ -192,9 +177,9 @@ class Alarm:
             self._pace.end_logging()
 
         undo = [*timer.STOP, *((offset, self._read(timer, offset)) for offset in timer.KEPT)]
-        wire = None if timer.IS_WIRED_TO_NMI else self._wire_to_nmi(timer)
+        old_wire = None if timer.IS_WIRED_TO_NMI else rewire(self._emulator.qmp, timer, "nvic/NMI[0]")
         idle_start = None if running else (now_us, self._emulator.clock.instructions())
-        self._leg = _Leg(timer, undo, wire, frozenset(watches), leg_us == left_us, idle_start)
+        self._leg = _Leg(timer, undo, old_wire, frozenset(watches), leg_us == left_us, idle_start)
         self._emulator.clock.tick(_END, math.ceil(ticks * 1e6 / hz) + _END_US)
         self._write(timer, timer.start(ticks, now_us))
         self._traps.set_our_watches(self._traps.our_watches | watches)
@@ -212,19 +197,6 @@ class Alarm:
             "free, so nothing can end a run in virtual time; use `run_until` or `console.expect`, or set "
             "`qemu: {icount: false}` to have all time follow the wall clock"
         )
-
-    def _wire_to_nmi(self, timer: SpareTimer) -> tuple[str, str]:
-        qmp, path = self._emulator.qmp, timer.protected
-        if path is None:
-            owner = re.search(rf" 0*{timer.base:x}-.* path=(\S+)}}", qmp.monitor("info mtree -f -o"))
-            assert owner is not None
-            path = owner[1]
-        wire = path, qmp.execute("qom-get", path=path, property="sysbus-irq[0]")
-        self._wire(path, "nvic/NMI[0]")
-        return wire
-
-    def _wire(self, path: str, line: str) -> None:
-        self._emulator.qmp.execute("qom-set", path=path, property="sysbus-irq[0]", value=line)
 
     def _read(self, timer: SpareTimer, offset: int) -> int:
         if timer.protected:

@@ -33,6 +33,7 @@ from hil.backends.qemu.fast_path import FastPath
 from hil.backends.qemu.machines import find_machine
 from hil.backends.qemu.marked_stops import Mark, MarkedStops
 from hil.backends.qemu.post_mortem import explain_exit
+from hil.backends.qemu.restarts import find_restarts
 from hil.backends.qemu.steps import Steps
 from hil.backends.qemu.trace import Trace
 from hil.backends.qemu.virtual_time import VirtualTime
@@ -56,6 +57,7 @@ class QemuDevice(RemoteDevice):
         self._trace = Trace(self._patches, self._drop_marked_translations)
         self._steps = Steps(self._trace)
         self._runs = 0
+        self._restarts: frozenset[int] = frozenset()
         self._closed = False
         self._machine = machine = find_machine(target.qemu.machine)
         self.counter = machine.counter if target.qemu.icount else None
@@ -125,6 +127,7 @@ class QemuDevice(RemoteDevice):
             return data
         if not self._is_device(address, size):
             return self._patches.conceal(address, super().read(address, size))
+        self._time.before_read(address, size)
         with self._accesses.checking("read", address, size):
             return super().read(address, size)
 
@@ -229,6 +232,7 @@ class QemuDevice(RemoteDevice):
         if self._halt is None:
             return
         core = self._halted_core()
+        self._time.check_limit()
         if self._time.alarm.is_due:
             self._halt = Halt(Reason.REQUEST, core.get("pc"))
             return
@@ -283,7 +287,7 @@ class QemuDevice(RemoteDevice):
     def halt_after(self, duration_s: float | None) -> None:
         self._vectors_stale = True
         with contextlib.suppress(DeviceLost):  # the firmware may have ended QEMU
-            self._time.alarm.cancel()
+            self._time.cancel_alarm()
         if duration_s is None or self.counter is None:
             return
         self._halted_core()
@@ -374,6 +378,7 @@ class QemuDevice(RemoteDevice):
 
     def _note_use(self, may_be_used: bool) -> None:
         if may_be_used:
+            self._vectors_stale = True  # for the restarts of SysTick
             self._emulator.pause_on_reset()
         if self.doorbell:
             self.doorbell.allow_spinning(not (may_be_used and self.counter))
@@ -391,6 +396,7 @@ class QemuDevice(RemoteDevice):
 
     def _reset_machine(self) -> float | None:
         """Gives the virtual time since the last reset."""
+        self._time.lift_limit()
         self.halt_after(None)
         self._emulator.reset_machine()
         self._code.remove(None)
@@ -421,6 +427,7 @@ class QemuDevice(RemoteDevice):
         except DeviceLost as error:
             self._halt = self._explain_loss(error)
         else:
+            self._vectors_stale |= self._time.after_write(address, len(data))
             self._honour_reset_request()
 
     def _reset_for_firmware(self) -> Halt:
@@ -500,6 +507,9 @@ class QemuDevice(RemoteDevice):
                 self._step_past_ours()
             self._time.pace.note_write(watch)
             self._go_on(must_halt)
+        elif watch and self._time.stm32.follows(watch):
+            self._pass_timer_access(watch)
+            self._go_on(must_halt)
         elif watch:
             self._halt = Halt(Reason.REQUEST, self._core.get("pc"))  # should there be no other timer
             self._time.give_way(watch)
@@ -512,8 +522,25 @@ class QemuDevice(RemoteDevice):
             self._halt = Halt(Reason.REQUEST, self._core.get("pc"))
             self._time.alarm.acknowledge()
             self._go_on(must_halt or self._time.alarm.is_due)
+        elif self._is_at_restart(stop) and not must_halt:
+            if (stop := self._step_past_ours()) == Stopped(codec.SIGTRAP):
+                self._core.start()
+            else:  # at a watchpoint
+                self._stopped(stop)
         else:
             super()._stopped(stop, must_halt, stepped)
+
+    def _is_at_restart(self, stop: Stopped) -> bool:
+        return stop == Stopped(codec.SIGTRAP) and self._core.get("pc") in self._restarts - self._traps.users
+
+    def _pass_timer_access(self, watch: Watch) -> None:
+        self._halt = Halt(Reason.REQUEST, self._core.get("pc"))  # should it be refused
+        if watch.reads:
+            self._time.before_read(watch.address, watch.size)
+        with self._traps.unwatched(watch.address, watch.size):
+            self._step_past_ours()
+        if watch.writes:
+            self._time.after_write(watch.address, watch.size)
 
     def _has_reached(self, mark: Mark) -> bool:
         """Whether the core is at that breakpoint. Other code may read the literal too, to check flash."""
@@ -523,6 +550,7 @@ class QemuDevice(RemoteDevice):
         """Resume from a stop that was ours alone, unless the core must halt."""
         self._halt = Halt(Reason.REQUEST, self._core.get("pc"))
         self._vectors_stale = True
+        self._time.check_limit()
         if not must_halt:
             self._watch_vectors()
             self._vectors_stale, self._halt = True, None
@@ -534,7 +562,10 @@ class QemuDevice(RemoteDevice):
         return super()._diagnose(stop, pc)
 
     def _own_breakpoints(self) -> frozenset[int]:
-        return self._handlers | self._time.alarm.find_handlers({self._vtor, *self._vector_tables})
+        spans = self._contents if self._time.may_be_in_use else ()
+        self._restarts = frozenset().union(*(find_restarts(span.address, span.data) for span in spans))
+        nmi_handlers = self._time.alarm.find_handlers({self._vtor, *self._vector_tables})
+        return self._handlers | self._restarts | nmi_handlers
 
     def _explain_loss(self, error: DeviceLost) -> Halt:
         if isinstance(error, CoreStuck):

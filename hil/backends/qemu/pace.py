@@ -52,6 +52,8 @@ class Pace:
         self.loses_ticks = loses_ticks
         #: Outside a timed run: whether to tick so often that a debug stop costs the firmware little time.
         self.shortens_stops = False
+        #: Whether QEMU has deadlines that are no timer's of the firmware, to which a stop would jump.
+        self.has_stray_deadlines = False
         self.watches: frozenset[Watch] = frozenset()
         #: Whether the next run that is not timed must begin with `follow_timers`.
         self.is_stale = False
@@ -83,7 +85,7 @@ class Pace:
         return self.needs_halt
 
     def came_out_of_reset(self) -> None:
-        self.shortens_stops, self._loss = False, None
+        self.shortens_stops, self.has_stray_deadlines, self._loss = False, False, None
         self.unwatch()
         self.set(None)
         self.end_logging()
@@ -197,8 +199,9 @@ class Pace:
         running = self.running(self.periods) if self.loses_ticks or self.shortens_stops else {}
         unwatched = [it for it in self.periods if it not in watched]
         self.is_stale = bool(unwatched) or self._writes.total() >= _WRITES_BEFORE_STEADY
-        longest_us = STEADY_PACE_US if self.is_stale else _WATCHING_US
-        if running or self.is_stale:
+        is_steady = self.is_stale or self.has_stray_deadlines
+        longest_us = STEADY_PACE_US if is_steady else _WATCHING_US
+        if running or is_steady:
             longest_us = _SHORT_STOP_US if self.shortens_stops else longest_us
             self.set(min([longest_us, *running.values()]), bool(unwatched))
         else:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from hil.arch import cortex_m
 from hil.backends.gdbremote.breakpoints import ServerBreakpoints, Watch
+from hil.backends.qemu.channels import Qmp
 from hil.target.model import Region
 
 Writes = Sequence[tuple[int, int]]  # (offset, value)
@@ -101,10 +103,6 @@ class SpareTimer:
         """What QEMU's reset leaves undone."""
         return ()
 
-    def is_miscounted(self, read: Read) -> bool:
-        """Whether the firmware keeps time by it in a way that QEMU gets wrong. `read` takes an offset."""
-        return False
-
 
 class CmsdkWatchdog(SpareTimer):
     LOAD, CONTROL, INTCLR, LOCK = 0x000, 0x008, 0x00C, 0xC00
@@ -147,9 +145,14 @@ class Nrf51Timer(SpareTimer):
 class Stm32Timer(SpareTimer):
     """An STM32 timer. QEMU counts it at 1 GHz, and it expires on time only if CNT holds QEMU's uptime."""
 
-    CR1, DIER, SR, CCER, CNT, PSC, ARR = 0x00, 0x0C, 0x10, 0x20, 0x24, 0x28, 0x2C
+    CR1, SMCR, DIER, SR, EGR, CNT, PSC, ARR = 0x00, 0x08, 0x0C, 0x10, 0x14, 0x24, 0x28, 0x2C
     IDLE, STATUS, SIZE = (CR1, DIER, SR, PSC, ARR), SR, 0x400
     STOP = ((CR1, 0), (DIER, 0), (SR, 0), (ARR, 0), (PSC, 0), (CNT, 0))
+
+    @property
+    def most(self) -> int:
+        """Its highest count. TIM2 and TIM5 have 32 bits."""
+        return 0xFFFFFFFF if self.base in (0x40000000, 0x40000C00) else 0xFFFF
 
     def rate_hz(self, read: Read, now_us: int) -> float:
         return 1e6 / self._tick_us(now_us)
@@ -162,10 +165,6 @@ class Stm32Timer(SpareTimer):
     def finish_reset(self, now_us: int) -> Writes:
         # Only a new deadline ends the last boot's, to which a debug stop would jump.
         return *self.start(1, now_us), *self.STOP
-
-    def is_miscounted(self, read: Read) -> bool:
-        # One that only drives pins shows the firmware nothing.
-        return bool(read(self.CR1) & 1 and (read(self.DIER) & 1 or not read(self.CCER)))
 
     def _tick_us(self, now_us: int) -> int:
         return (now_us >> 32) + 1
@@ -190,6 +189,22 @@ class StellarisTimer(SpareTimer):
     @property
     def period(self) -> Period:
         return Period(self.base + self.TAILR, self.base + self.CTL, 1, 1, self.hz, extra_ticks=0)
+
+
+def rewire(qmp: Qmp, timer: SpareTimer, line: str) -> tuple[str, str]:
+    """Lead its interrupt to that input, or to none. Gives its QOM path, and the input that it had."""
+    path = timer.protected
+    if path is None:
+        owner = re.search(rf" 0*{timer.base:x}-.* path=(\S+)}}", qmp.monitor("info mtree -f -o"))
+        assert owner is not None
+        path = owner[1]
+    before = qmp.execute("qom-get", path=path, property="sysbus-irq[0]")
+    wire(qmp, path, line)
+    return path, before
+
+
+def wire(qmp: Qmp, path: str, line: str) -> None:
+    qmp.execute("qom-set", path=path, property="sysbus-irq[0]", value=line)
 
 
 def bit_band_alias(register: int) -> int:
