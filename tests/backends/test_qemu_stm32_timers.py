@@ -145,3 +145,17 @@ def test_a_timer_that_nothing_looks_at_is_no_hindrance(dev, fw):
     dev.run_for(0.3)
     assert fw.ticks == pytest.approx(300, abs=1)
     assert [fw.add(n, 1) for n in range(1000)] == list(range(1, 1001))
+
+
+def test_an_interrupt_that_is_due_just_after_the_last_call_is_not_held_against_the_next_boot(board):
+    device, elf = board
+    outcomes = set()
+    for period in range(4000, 12_000, 250):
+        fw = device.load(elf)
+        fw.set_up(1, period)
+        try:
+            fw.start(UPDATE, 0)
+            outcomes.add(fw.add(1, 2))
+        except hil.Unsupported:
+            outcomes.add("refused")
+    assert outcomes == {"refused", 3}

@@ -223,7 +223,8 @@ class DebugExecutor(Executor):
         if self.debug.capabilities.chip and self.is_resident and not restore:
             self.debug.halt()  # which costs a simulator nothing
         else:
-            self._park()  # far quicker than halting a runtime that sleeps
+            with contextlib.suppress(Unsupported):  # a refusal to run on is no concern of the next boot
+                self._park()  # far quicker than halting a runtime that sleeps
         super().release(restore=restore)
 
     def forget(self) -> None:
