@@ -10,8 +10,7 @@ import enum
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from hil.backends.capabilities import Capabilities, MemoryFacts
 from hil.errors import ArgumentError, DeviceFault, DeviceTimeout, HilError
@@ -108,8 +107,7 @@ class Reason(enum.Enum):
     EXITED = "an exit"
 
 
-@dataclass(frozen=True)
-class Halt:
+class Halt(NamedTuple):
     reason: Reason
     pc: int
     address: int | None = None  # the watched address, or the bad one behind a signal

@@ -40,12 +40,15 @@ class _Catcher:
             self._previous(report)
 
 
-def prepare(depth: int = 8) -> None:
-    """Put the catcher in front of whatever hook is in place, and see that the stack has room to call it.
-
-    It stays there, which is safe with several threads, and passes on all that is not ours.
-    """
-    if depth:
-        prepare(depth - 1)
-    elif type(sys.unraisablehook) is not _Catcher:
+def _install() -> None:
+    if type(sys.unraisablehook) is not _Catcher:
         sys.unraisablehook = _Catcher(sys.unraisablehook)
+
+
+def _nest(function: Callable[[], None], depth: int) -> Callable[[], None]:
+    return _nest(lambda: function(), depth - 1) if depth else function
+
+
+#: Puts the catcher in front of whatever hook is in place, and sees that the stack has room to call it. It
+#: stays there, which is safe with several threads, and passes on all that is not ours.
+prepare = _nest(_install, 8)

@@ -88,8 +88,9 @@ class Chip:
     def reset(self, cause: str) -> None:
         """Reset the peripherals; `Cpu.reset` calls this."""
         self.resets += 1
-        self.last_uptime_s = self.time_s
-        self.reset_cause, self._reset_at = cause, self.timeline.now
+        now = self.timeline.now
+        self.last_uptime_s = (now - self._reset_at) / SECOND
+        self.reset_cause, self._reset_at = cause, now
         self.reset_applied_settings, self._has_new_settings = self._has_new_settings, False
         self.unclocked.clear()
         self.wires.low_outputs.clear()
@@ -276,7 +277,7 @@ class Chip:
         return memory
 
     def _on_change(self, memory: Memory, address: int, size: int) -> None:
-        memory.is_dirty = True
+        memory.is_dirty = memory.needs_mending = True
         self.cpu.new_firmware |= memory.is_flash
         self.cpu.engine.code_changed(address, size)
 

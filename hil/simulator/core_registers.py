@@ -88,7 +88,6 @@ class CoreRegisters:
     def thumb(self) -> bool:
         return bool(self._words[T_BIT])
 
-    @property
     def it_state(self) -> int:
         """Between runs: ITSTATE, which is 0 outside an IT block."""
         return self._words[IT_STATE]

@@ -199,7 +199,8 @@ class Cpu:
         An `Exception` from the bus ends the run as its `failure`. All others are raised.
         """
         end = self._cycles + cycles - self._overrun
-        self.effort, self._overrun, self._overhead = effort, 0, 0
+        self.effort = effort
+        self._overrun = self._overhead = 0
         while True:
             if self._reset_request:
                 self.registers_at_reset = [*map(self.engine.get, (*range(16), XPSR, PSP))]
@@ -208,7 +209,7 @@ class Cpu:
                 return
             self.effort -= 1
             now = self._cycles
-            may_break_in = not (self._in_it_block and self.engine.it_state)
+            may_break_in = not (self._in_it_block and self.engine.it_state())
             event = self.timeline.next_cycle()
             if event is not None and event <= now and may_break_in:
                 self.timeline.fire_next()
@@ -421,12 +422,12 @@ class Cpu:
 
     def read_ppb(self, address: int, size: int) -> int:
         word = address & ~3
-        value = self.debug.read(word) if self.debug.owns(word) else self.scs.read(word & 0xFFF)
+        value = self.scs.read(word & 0xFFF) if word in debug.SCS_WORDS else self.debug.read(word)
         return value >> 8 * (address & 3) & (1 << 8 * size) - 1
 
     def write_ppb(self, address: int, size: int, value: int) -> None:
         word, shift = address & ~3, 8 * (address & 3)
-        if self.debug.owns(word):
+        if word not in debug.SCS_WORDS:
             self.debug.write(address, size, value)
         elif not self.scs.write(word & 0xFFF, value << shift, (1 << 8 * size) - 1 << shift):
             return

@@ -57,6 +57,9 @@ _CONSTANTS = {
     **_identity(_FPB, 0xE, 0x04_002B_B003),
 }
 
+#: The words of the System Control Space that are `Scs`'s. `Debug` has the rest of the private peripheral bus.
+SCS_WORDS = frozenset(range(_SCS, _SCS + 0x1000, 4)) - {_DFSR, *range(_DHCSR, _DEMCR + 4, 4), *_CONSTANTS}
+
 _ZEROED = dict.fromkeys([_DCRDR, _DWT_CTRL, _FPB, *_FP_COMPS], 0)
 _ZEROED |= {comparator + offset: 0 for comparator in _DWT_COMPS for offset in (0, 4, 8)}
 
@@ -95,15 +98,6 @@ class Debug:
         self.breakpoints: frozenset[int] = frozenset()
         if self._itm_output:
             self.listen_to_itm(self._itm_output)
-
-    @staticmethod
-    def owns(address: int) -> bool:
-        return (
-            address >> 12 != _SCS >> 12
-            or address == _DFSR
-            or _DHCSR <= address <= _DEMCR
-            or address in _CONSTANTS
-        )
 
     @property
     def enabled(self) -> bool:

@@ -71,11 +71,13 @@ class Hooks:
         self._unfetchable: list[range] = []
         self._must_translate_again = False
 
-    def configure(self, ccr: int, cpacr: int) -> None:
+    def configure(self, ccr: int, cpacr: int) -> bool:
+        """True if the translated code lacks guards that it now needs."""
         is_restricted = cpacr >> 20 & 3 != 3
         self._switches.value = ccr & (_UNALIGN_TRP | _DIV_0_TRP) | _FPU_RESTRICTED * is_restricted
         if ccr & _UNALIGN_TRP and not self._guards_unaligned and not self._cpu.config.is_armv6m:
             self._guards_unaligned = self._must_translate_again = True
+        return self._must_translate_again
 
     def watch(self, denied: set[_Range], watched: set[_Range]) -> None:
         """Between runs: name the parts of pages that the MPU denies, and the ranges of the watchpoints."""

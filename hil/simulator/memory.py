@@ -26,14 +26,14 @@ class Memory:
         self.cells = memoryview(self.mapping)[region.origin - self.pages.start :][: region.size]
         #: What it holds when new, ahead of erased bytes.
         self.factory_contents = b""
-        #: Set by each change but the core's own stores to RAM.
-        self.is_dirty = False
+        #: Set by each change but the core's own stores to RAM. A wipe clears one, and mending the other.
+        self.is_dirty = self.needs_mending = False
         self._on_change = on_change
         if is_flash:
             ctypes.memset(self.pointer, ERASED, len(self.pages))
 
     def get(self, address: int, size: int) -> bytes:
-        return bytes(self.cells[address - self.origin : address - self.origin + size])
+        return self.cells[address - self.origin : address - self.origin + size].tobytes()
 
     def put(self, address: int, data: bytes) -> None:
         self.cells[address - self.origin : address - self.origin + len(data)] = data

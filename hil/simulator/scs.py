@@ -153,23 +153,24 @@ class Scs:
         """False if the core can go on with no look at its exceptions and its protection."""
         cpu = self._cpu
         if offset in mpu.REGISTERS:
-            cpu.mpu.write(offset, self._merged(offset, value, lanes))
+            cpu.mpu.write(offset, value if lanes == WORD else self._merged(offset, value, lanes))
             cpu.protection_changed()
             return bool(cpu.mpu.ctrl or cpu.mpu.in_force)
         if offset in self._constants:
             return False
-        nvic = cpu.nvic
-        cpu.systick.sync(cpu.now)
         if offset in self._plain:
             name, writable, reset = self._plain[offset]
             setattr(self, name, self._merged(offset, value, lanes) & writable | reset & ~writable)
-            if offset in (_CCR, _CPACR):
+            if offset == _CCR:
+                return cpu.hooks.configure(self.ccr, self.cpacr)
+            if offset == _CPACR:
                 cpu.hooks.configure(self.ccr, self.cpacr)
             elif name in _SEEN_BY_ENGINE:
                 cpu.engine.set(_SEEN_BY_ENGINE[name], getattr(self, name))
-            elif offset == _VTOR:
-                return False
-        elif _SYST_CSR <= offset <= _SYST_CVR:
+            return offset != _VTOR
+        nvic = cpu.nvic
+        cpu.systick.sync(cpu.now)
+        if _SYST_CSR <= offset <= _SYST_CVR:
             self._write_systick(offset, value)
         elif _ISER <= offset < _IABR:
             members = nvic.enabled if offset < _ISPR else nvic.pending

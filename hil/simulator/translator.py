@@ -142,7 +142,7 @@ class Translator:
             address += size
 
     def _begin_block(self) -> list[int]:
-        address, state = self._engine.get(PC), self._engine.it_state
+        address, state = self._engine.get(PC), self._engine.it_state()
         self._inspector.begin_block(address)
         self._ahead = self._decode(address, state)
         # Nothing counts or stops inside IT blocks, so a loop that never left them would never end.

@@ -251,7 +251,7 @@ class HostDevice(DebugDevice, Tracer):
         if halt is None:
             raise HilError("the core is running; halt it first")
         if halt.reason is Reason.BREAKPOINT and halt.pc in self._breakpoints:
-            return dataclasses.replace(halt, detail="")
+            return halt._replace(detail="")
         return halt
 
     def read_registers(self, names: Iterable[str] | None = None) -> dict[str, int]:

@@ -216,7 +216,7 @@ class PyocdDevice(DebugDevice):
     def why_halted(self) -> Halt:
         with self._link.in_use():
             pc = self._control.read_registers(["pc"])["pc"]
-            self._halt = replace(self._halt, pc=pc) if self._halt else self._find_cause(pc)
+            self._halt = self._halt._replace(pc=pc) if self._halt else self._find_cause(pc)
             return self._halt
 
     def read_registers(self, names: Iterable[str] | None = None) -> dict[str, int]:

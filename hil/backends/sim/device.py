@@ -23,7 +23,7 @@ from hil.backends.base import DebugDevice, Halt, Reason
 from hil.backends.capabilities import Capabilities, Console, MemoryFacts
 from hil.backends.console import ConsoleBuffer
 from hil.backends.sim.doorbell import SimDoorbell
-from hil.backends.sim.memory import SimMemory, running_models
+from hil.backends.sim.memory import RunningModels, SimMemory
 from hil.backends.sim.registers import Registers
 from hil.backends.sim.setup import configure, plan_memory, read_svd
 from hil.backends.sim.shared_code import SharedCode
@@ -52,7 +52,7 @@ class _State(enum.Enum):
 
 
 _HALTED, _RUNNING, _AT_DOORBELL, _IN_SLICE = _State
-_at_breakpoint = functools.lru_cache(functools.partial(Halt, Reason.BREAKPOINT))  # making one is slow
+_at_breakpoint = functools.lru_cache(functools.partial(Halt, Reason.BREAKPOINT))
 
 
 class SimDevice(DebugDevice):
@@ -125,7 +125,7 @@ class SimDevice(DebugDevice):
     def write(self, address: int, data: bytes) -> None:
         self._memory.store(address, data)
         if self._cpu.reset_is_due and self._state is _HALTED:
-            with running_models():
+            with RunningModels():
                 self._cpu.run(0)
             self._halt = self._came_out_of_reset()
 
@@ -140,7 +140,7 @@ class SimDevice(DebugDevice):
         cpu = self._cpu
         if self._state is _IN_SLICE:
             self._check_outside_slice()
-        if "pc" in values and values["pc"] & ~1 != cpu.engine.registers[PC]:
+        if (cpu.sleeping or cpu.locked_up) and "pc" in values and values["pc"] & ~1 != cpu.engine.get(PC):
             cpu.sleeping = cpu.locked_up = False
         self._registers.write(values)
         cpu.wake()
@@ -214,7 +214,7 @@ class SimDevice(DebugDevice):
         self._cpu.failure = None
         #: Where the runtime waits for the doorbell, once that is known.
         self._waits_at: int | None = None
-        with running_models():
+        with RunningModels():
             self._cpu.reset("power")
         self._came_out_of_reset()
         self._chip.history.clear()
@@ -225,7 +225,7 @@ class SimDevice(DebugDevice):
         self._resets = chip.resets
         for address, value in self.target.after_reset:
             # A board's are for its debug unit, of which many SVD files say nothing.
-            with contextlib.suppress(BusError), running_models():
+            with contextlib.suppress(BusError), RunningModels():
                 chip.write(address, 4, value)
         by = "the firmware's own request" if chip.reset_cause == "software" else f"the {chip.reset_cause}"
         applies_settings = chip.reset_applied_settings and chip.reset_cause == "software"
@@ -264,9 +264,11 @@ class SimDevice(DebugDevice):
     def _run_slice(self, control: int = 0) -> None:
         cpu = self._cpu
         unit = cpu.debug
-        cpu.halted, unit.control, unit.dfsr, self._state = False, control, 0, _IN_SLICE
+        cpu.halted = False
+        unit.control, unit.dfsr, self._state = control, 0, _IN_SLICE
         self._chip.is_running = True
-        self._shared_code.drop_changed()
+        if self._shared_code.copies:
+            self._shared_code.drop_changed()
         try:
             cpu.run(_SLICE_CYCLES, effort=_SLICE_EFFORT)
         except BaseException as error:  # from an event, or from a signal, which may leave any cache half made

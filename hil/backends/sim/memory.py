@@ -15,15 +15,15 @@ from hil.simulator.peripherals import CORE_REGISTERS
 from hil.target.model import Region
 
 
-@contextlib.contextmanager
-def running_models() -> Iterator[None]:
+class RunningModels:
     """Around what may run a model or a fake while the core does not run."""
-    try:
-        yield
-    except (HilError, BusError):
-        raise
-    except BaseException as error:
-        raise PythonFailure(error) from None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and not isinstance(error, HilError | BusError):
+            raise PythonFailure(error) from None
 
 
 def _transfers(address: int, size: int) -> Iterator[tuple[int, int]]:
@@ -41,6 +41,8 @@ class SimMemory:
     def __init__(self, chip: Chip) -> None:
         self._chip = chip
         self._contents = Contents()
+        #: The same, by the memory that each part is in. None until it is needed.
+        self._parts: list[tuple[Memory, int, bytes]] | None = None
 
     def peek(self, address: int, size: int) -> bytes | None:
         """Memory, and those of the core's registers that reading leaves alone."""
@@ -93,19 +95,27 @@ class SimMemory:
             for memory, at, length in pieces:
                 part, data = data[:length], data[length:]
                 self._contents.add(at, part)
+                self._parts = None
                 self._put(memory, at, part)
 
     def mend(self) -> None:
         """Put back what was flashed."""
-        for span in self._contents:
-            for memory, at, length in self._chip.pieces(span.address, len(span.data)):
-                if memory.is_dirty or not memory.is_flash:
-                    self._put(memory, at, span.data[at - span.address :][:length])
+        if self._parts is None:
+            self._parts = [
+                (memory, at, span.data[at - span.address :][:length])
+                for span in self._contents
+                for memory, at, length in self._chip.pieces(span.address, len(span.data))
+            ]
+        for memory, at, data in self._parts:
+            if memory.needs_mending or not memory.is_flash:
+                self._put(memory, at, data)
+        for memory in self._chip.memories.values():
+            memory.needs_mending = False
 
     def wipe(self, ram_byte: int, keep: Sequence[Region] | None = None) -> None:
         chip, before = self._chip, list(self._contents)
         if keep is not None:
-            self._contents = self._contents.within(keep)
+            self._contents, self._parts = self._contents.within(keep), None
         is_whole = sum(len(span.data) for span in before) == sum(len(span.data) for span in self._contents)
         for memory in chip.memories.values():
             if not memory.is_flash:
@@ -127,7 +137,7 @@ class SimMemory:
         if address < 0 or size < 0 or address + size > 1 << 32:
             raise ArgumentError(f"{size} bytes at {address:#x} do not fit the 32-bit address space")
         try:
-            with running_models():
+            with RunningModels():
                 yield
         except BusError:
             raise ArgumentError(

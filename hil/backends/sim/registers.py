@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from hil.arch import cortex_m
 from hil.errors import ArgumentError, Unsupported
@@ -11,6 +14,13 @@ from hil.simulator.cpu import Cpu
 from hil.target.model import Target
 
 _GENERAL = dict(zip(cortex_m.GENERAL, engine.R, strict=False))
+
+
+@functools.lru_cache(maxsize=256)
+def _sort(names: tuple[str, ...]) -> tuple[Callable[[Any], tuple[int, ...]], list[str]]:
+    """What picks a value for each name from r0 to r15, and the names for which that is not the right one."""
+    pick = operator.itemgetter(*(_GENERAL.get(name, 0) for name in names), 0, 0)  # always a tuple
+    return pick, [name for name in names if name not in _GENERAL]
 
 
 class Registers:
@@ -30,27 +40,31 @@ class Registers:
         self._numbers = numbers
 
     def read(self, names: Iterable[str] | None = None) -> dict[str, int]:
-        core, general, values = self._engine.registers, _GENERAL, {}
-        for name in cortex_m.GENERAL if names is None else names:
-            values[name] = core[general[name]] if name in general else self._engine.get(self._number(name))
+        names = cortex_m.GENERAL if names is None else tuple(names)
+        pick, others = _sort(names)
+        values = dict(zip(names, pick(self._engine.registers)))  # noqa: B905 (the keyword would be slow)
+        for name in others:
+            values[name] = self._engine.get(self._number(name))
         return values
 
     def write(self, values: Mapping[str, int]) -> None:
-        is_general = True
         for name, value in values.items():
-            if name not in _GENERAL:
-                self._number(name)
-                is_general = False
+            if value >> 32 or name not in _GENERAL:
+                self._write_any(values)
+                return
+        core = self._engine.registers
+        for name, value in values.items():
+            core[_GENERAL[name]] = value
+        core[engine.PC] &= ~1
+
+    def _write_any(self, values: Mapping[str, int]) -> None:
+        for name, value in values.items():
+            self._number(name)
             if value >> 32:
                 raise ArgumentError(f"{value:#x} does not fit the register {name}")
-        if is_general:
-            core = self._engine.registers
-            for name, value in values.items():
-                core[_GENERAL[name]] = value & ~1 if name == "pc" else value
-        else:
-            # The mode and CONTROL come first, since they decide which stack pointer "sp" is.
-            for name in sorted(values, key=lambda name: (name != "xpsr", name != "control")):
-                self._engine.set(self._numbers[name], values[name])
+        # The mode and CONTROL come first, since they decide which stack pointer "sp" is.
+        for name in sorted(values, key=lambda name: (name != "xpsr", name != "control")):
+            self._engine.set(self._numbers[name], values[name])
 
     def _number(self, name: str) -> int:
         if name not in self._numbers:

@@ -10,7 +10,6 @@ code there. So until that code has arrived, a watchpoint stands in for the break
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hil.backends.base import DebugDevice
@@ -48,12 +47,13 @@ class Breakpoints:
         self._stand_ins: set[tuple[int, int]] = set()
         self._traps: dict[int, list[Trap]] = {}  # the last one is in force
         self._before_change = before_change
-        self._wanted: Counter[int] = Counter()
+        #: Once for each that wants it.
+        self._wanted: list[int] = []
         self._optional: list[int] = []
         self._lifted: set[int] = set()
-        self._watched: Counter[tuple[int, int]] = Counter()
+        self.watched: list[tuple[int, int]] = []
         self._set, self._set_watches = installed.addresses, installed.watches
-        self._changed = True
+        self.have_changed = True
 
     def __contains__(self, address: object) -> bool:
         return address in self._set
@@ -63,15 +63,11 @@ class Breakpoints:
         """An optional breakpoint has no comparator."""
         return not (self._set | self._lifted).issuperset(self._optional)
 
-    @property
-    def is_watching(self) -> bool:
-        return bool(self._watched)
-
     def is_wanted_watch(self, address: int | None) -> bool:
         """Whether a stop at that watchpoint is anybody's concern."""
         if any(address == start for start, _ in self._stand_ins):
-            return any(address == start for start, _ in self._watched)
-        return self.is_watching
+            return any(address == start for start, _ in self.watched)
+        return bool(self.watched)
 
     def trap_at(self, address: int) -> Trap | None:
         traps = self._traps.get(address)
@@ -83,7 +79,7 @@ class Breakpoints:
         if optional:
             self._optional.append(address)
         else:
-            self._wanted[address] += 1
+            self._wanted.append(address)
         if trap is not None:
             self._traps[address] = [trap]
 
@@ -110,15 +106,17 @@ class Breakpoints:
     @contextlib.contextmanager
     def at(self, addresses: Iterable[int] = (), watches: Iterable[tuple[int, int]] = ()) -> Iterator[None]:
         self._touch()
-        wanted, watched = self._wanted, self._watched
-        addresses, watches = Counter(addresses), Counter(watches)
-        wanted += addresses
-        watched += watches
+        addresses, watches = list(addresses), list(watches)
+        self._wanted += addresses
+        self.watched += watches
         try:
             yield
         finally:
-            wanted -= addresses
-            watched -= watches
+            for address in addresses:
+                self._wanted.remove(address)
+            for watch in watches:
+                if watch in self.watched:  # else an outer block's, which `unwatched` has lifted
+                    self.watched.remove(watch)
             self._touch()
 
     @contextlib.contextmanager
@@ -135,41 +133,43 @@ class Breakpoints:
     @contextlib.contextmanager
     def unwatched(self) -> Iterator[None]:
         """Without the watchpoints that are wanted now."""
-        watched = self._watched
+        watched = self.watched
         lifted = watched.copy()
         watched.clear()
-        self._changed |= bool(lifted)
+        self.have_changed |= bool(lifted)
         try:
             yield
         finally:
             watched += lifted
-            self._changed |= bool(lifted)
+            self.have_changed |= bool(lifted)
 
     def apply(self, debug: DebugDevice, *, without: int | None = None) -> None:
         """Bring the backend up to date. `without` is an address to step over."""
-        if not self._changed and without is None:
+        if not self.have_changed and without is None:
             return
-        self._changed = True
+        self.have_changed = True
         for address in self._set - ({*self._wanted, *self._optional} - {without} - self._lifted):
             self._remove(debug, address)
         awaited = self._awaited(debug) if self._copied_code else set()
-        if awaited or self._watched or self._set_watches or self._stand_ins:
+        if awaited or self.watched or self._set_watches or self._stand_ins:
             self._apply_watches(debug, awaited)
         if without is not None:
             return
         held_back = self._lifted | awaited
         for address in set(self._wanted) - self._set - held_back:
             self._insert(debug, address)
-        with contextlib.suppress(Unsupported):
-            for address in self._optional:
-                if address not in self._set and address not in held_back:
+        for address in self._optional:
+            if address not in self._set and address not in held_back:
+                try:
                     debug.add_breakpoint(address)
-                    self._set.add(address)
-        self._changed = bool(awaited)
+                except Unsupported:
+                    break
+                self._set.add(address)
+        self.have_changed = bool(awaited)
 
     def _apply_watches(self, debug: DebugDevice, awaited: set[int]) -> None:
         self._stand_ins = {(address & -4, 4) for address in awaited if address in self._wanted}
-        watched = {*self._watched, *self._stand_ins}
+        watched = {*self.watched, *self._stand_ins}
         for watch in self._set_watches - watched:
             debug.remove_watchpoint(*watch)
             self._set_watches.remove(watch)
@@ -208,4 +208,4 @@ class Breakpoints:
 
     def _touch(self) -> None:
         self._before_change()
-        self._changed = True
+        self.have_changed = True

@@ -55,7 +55,6 @@ class DebugExecutor(Executor):
         self.debug = debug
         self._port = contextlib.nullcontext(debug)
         self.bell = debug.capabilities.doorbell
-        self._shared = debug.capabilities.shared_memory
         self._breakpoints = Breakpoints(installed, self._park, copied_code)
         self._run = RunControl(debug, self._breakpoints, before_user_code=self._yield_to_user_code)
         self._may_reside, self._shares_stack = may_reside, shares_stack
@@ -84,19 +83,23 @@ class DebugExecutor(Executor):
         return is_asking and may_reside and self.debug.target.arch.upcalls.can_serve
 
     def halted(self) -> contextlib.AbstractContextManager[DebugDevice]:
-        if self._is_released:  # the core is a later boot's, and may be running
-            self._boot.check()
-        if chip := self.debug.capabilities.chip:
-            chip.check_not_running()
+        self._check_may_halt()
         self._park()
         return self._port
 
     memory_access = halted
 
     def at_stop(self) -> contextlib.AbstractContextManager[DebugDevice]:
-        self.halted()
-        self._close_idle_level()
+        self._check_may_halt()
+        if self._server or self._run.refusal is not None or not (self._levels and self._levels[-1].busy):
+            self._close_idle_level()
         return self._port
+
+    def _check_may_halt(self) -> None:
+        if self._is_released:  # the core is a later boot's, and may be running
+            self._boot.check()
+        if (chip := self._run.chip) is not None and chip.is_running:
+            chip.check_not_running()
 
     def install(self, workspace: Workspace, heap: Heap, *, uses_fpu: bool) -> None:
         super().install(workspace, heap, uses_fpu=uses_fpu)
@@ -333,7 +336,8 @@ class DebugExecutor(Executor):
 
     def _park(self) -> None:
         """From resident to parked, and from asking to stopped."""
-        self._run.check_not_refused()
+        if self._run.refusal is not None:
+            self._run.check_not_refused()
         if self._server:
             self._server.stop_asking()
         if not self.is_resident:
@@ -356,9 +360,8 @@ class DebugExecutor(Executor):
     def _close_idle_level(self) -> None:
         """From resident or parked to stopped: put back the context that the level saved."""
         self._park()
-        if not self.is_idle:
+        if not self._levels or (level := self._levels[-1]).busy:
             return
-        level = self._levels[-1]
         if level.upcall and self._server:
             self._server.stop(level.upcall, self._launch)
         elif level.entered:

@@ -19,11 +19,13 @@ This module has what all backends share, and the executor for those with only `r
 from __future__ import annotations
 
 import contextlib
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ParamSpec, Protocol, TypeVar
 
+from hil._cstruct import WORD_CODES
 from hil.backends.base import DebugDevice, LowLevelDevice
 from hil.backends.capabilities import Bell
 from hil.device import wire
@@ -163,6 +165,7 @@ class Executor(ABC):
         self.has_runtime = False
         #: The task that the test has run to, until the firmware runs on.
         self.chosen_task: int | None = None
+        self._shared = backend.capabilities.shared_memory
         self._boot = boot
         self._timeout_s = timeout_s
         self._levels: list[Level] = []
@@ -245,8 +248,8 @@ class Executor(ABC):
         )
         offset = workspace.mailbox - workspace.state.origin
         state[offset : offset + len(mailbox)] = mailbox
-        self.backend.write(workspace.state.origin, bytes(state))
-        self.backend.write(workspace.stack.origin, wire.CANARY)
+        self._write_own(workspace.state.origin, bytes(state))
+        self._write_own(workspace.stack.origin, wire.CANARY)
         self.has_runtime = True
 
     def adopt(self) -> None:
@@ -340,8 +343,15 @@ class Executor(ABC):
 
     def _write_mailbox(self, index: int, *values: int) -> None:
         word = self.backend.target.word_size
-        data = b"".join(value.to_bytes(word, "little") for value in values)
-        self.backend.write(self.workspace.mailbox + index * word, data)
+        data = struct.pack(f"<{len(values)}{WORD_CODES[word]}", *values)
+        self._write_own(self.workspace.mailbox + index * word, data)
+
+    def _write_own(self, address: int, data: bytes) -> None:
+        """Write the runtime's variables or its stack."""
+        if (shared := self._shared) and 0 <= (offset := address - shared.origin) <= shared.size - len(data):
+            shared.memory[offset : offset + len(data)] = data
+        else:
+            self.backend.write(address, data)
 
 
 class BasicExecutor(Executor):

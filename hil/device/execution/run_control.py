@@ -101,7 +101,7 @@ class RunControl:
         #: The alarm rang in a call that a mock made, and takes effect when the mock has returned.
         self._is_overdue = False
         self._next_poll = 0.0
-        self._chip = debug.capabilities.chip
+        self.chip = debug.capabilities.chip
 
     @property
     def must_not_halt(self) -> bool:
@@ -123,9 +123,9 @@ class RunControl:
     def begin_operation(self) -> None:
         if self.refusal is not None:
             self.check_not_refused()
-        if self._chip is not None:
-            self._chip.check_not_running()
-            self._chip.cpu.polling.wake()  # the test has had its turn, so no proof of an endless loop holds
+        if self.chip is not None:
+            self.chip.check_not_running()
+            self.chip.cpu.polling.wake()  # the test has had its turn, so no proof of an endless loop holds
         if not self.serving:
             self.operation += 1
             self.cancelled = False
@@ -152,7 +152,8 @@ class RunControl:
         self.cancelled = True
 
     def resume(self) -> None:
-        self.breakpoints.apply(self.debug)
+        if self.breakpoints.have_changed:
+            self.breakpoints.apply(self.debug)
         self.resumptions += 1
         if self.ticker is not None:
             self.ticker.before_resume()
@@ -239,10 +240,10 @@ class RunControl:
                 return None
             halt = self.debug.why_halted()
             if halt.reason is _BREAKPOINT:
-                if halt.pc in stops:
+                if (pc := halt.pc) in stops:
                     return halt
-                if not (self._serve_trap(halt.pc) or self.on_stray_trap(halt)):
-                    if halt.pc not in self.breakpoints:
+                if not (self._serve_trap(pc) or self.on_stray_trap(halt)):
+                    if pc not in self.breakpoints:
                         raise UnexpectedStop(Why.HALTED)
                     self.check_time(deadline, cancellable)
                     self.resume_from_stop()  # an outer run's breakpoint, met by a nested call
@@ -270,15 +271,17 @@ class RunControl:
                 self.resume()  # it stood in for a breakpoint, or an upcall has lifted it without a stop
                 continue
             elif (
-                halt.reason is Reason.FAULT and self.upcalls and (pc := self.upcalls.undo_fault()) is not None
+                halt.reason is Reason.FAULT and self.upcalls and (at := self.upcalls.undo_fault()) is not None
             ):
-                self._serve_trap(pc)
+                self._serve_trap(at)
             else:
                 raise UnexpectedStop(Why.HALTED)
-            if self._time_is_up:
+            if self._is_overdue and self._time_is_up:
                 return None
-            self.check_time(deadline, cancellable)
-            self._poll()
+            if (now := time.monotonic()) > deadline or self.cancelled:
+                self.check_time(deadline, cancellable)
+            if now >= self._next_poll:
+                self._poll()
             self.resume()
         return None
 
@@ -315,7 +318,7 @@ class RunControl:
             return False
         self.serving += 1  # `in_callback`, without its cost
         try:
-            if self.breakpoints.is_watching:
+            if self.breakpoints.watched:
                 with self.breakpoints.unwatched():  # what a mock calls is no part of the watched run
                     trap()
             else:
@@ -340,7 +343,7 @@ class RunControl:
         """True once the core has halted. False once `condition` holds, or a mock has used up a timed run."""
         pause = 0.0 if self.is_live else _FIRST_PAUSE_S
         while True:
-            if self._has_upcall():
+            if self.upcalls is not None and self.upcalls.has_upcall():
                 if not self._serve_upcalls(deadline, cancellable):
                     return False
                 pause = 0.0 if self._has_upcall() else _FIRST_PAUSE_S
@@ -361,7 +364,7 @@ class RunControl:
             with self._halting():
                 self.check_time(deadline, cancellable)
                 # A simulator's slices are polled one by one, so that no wait ends by the wall clock.
-                self._poll(is_due=self._chip is not None)
+                self._poll(is_due=self.chip is not None)
             pause = min(max(2 * pause, _FIRST_PAUSE_S), _POLL_S, max(ask_at - time.monotonic(), 0))
 
     def _tick(self, ticker: WallTicker, pause: float) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+from hil._cstruct import WORD_CODES
 from hil.abi import scalars, values
 from hil.abi.conventions import Convention
 from hil.abi.packer import picker
@@ -32,7 +33,7 @@ __tracebackhide__ = True
 
 #: As a result: all bits zero, whatever the type.
 ZERO = object()
-_ADDRESS_CODES = {4: "I", 8: "Q"}
+_from_bytes = int.from_bytes  # which is slow to look up
 
 
 class _Layout:
@@ -48,8 +49,10 @@ class _Layout:
         self.registers = _consecutive(convention.core_registers, start, word) | _consecutive(
             fp, self.frame.stop - len(fp) * convention.fp_register_size, convention.fp_register_size
         )
-        self.core = struct.Struct("<" + _ADDRESS_CODES[word] * len(convention.core_registers))
-        self.pick_core = operator.itemgetter(*convention.core_registers)
+        code, sp_at = WORD_CODES[word], word * wire.UPCALL_SP
+        core = f"<{sp_at}x{code}{start - sp_at - word}x{len(convention.core_registers)}{code}"
+        self.pack_core = struct.Struct(core).pack_into
+        self.pick_core = operator.itemgetter("sp", *convention.core_registers)
         size = convention.fp_register_size
         self.fp_fields = [(name, self.registers[name], size, (1 << 8 * size) - 1) for name in fp]
         self.action = wire.Action.RETURN
@@ -81,7 +84,8 @@ class _Layout:
             least = -(1 << bits - 1) if result.type.signed and not result.type.is_bool else 0
             self.integers = range(least, least + (1 << bits))
             self.mask = (1 << 8 * max(result.type.size, result.widen_to)) - 1
-            self.integer_register = self.registers[next(iter(self.results))]
+            self.integer_offset = self.registers[next(iter(self.results))].start
+            self.pack_integer = struct.Struct(f"<{code}").pack_into
 
 
 _layout_of = functools.lru_cache(maxsize=1024)(_Layout)
@@ -95,7 +99,7 @@ def _scalars_reader(plan: CallPlan, word: int) -> Callable[[bytearray], Sequence
     """Reads all the arguments from a frame in one step, if each is a plain number or an address."""
     fields = []
     for index, slot in enumerate(plan.slots):
-        code = _ADDRESS_CODES[word] if isinstance(slot.type, PointerType) else scalars.struct_code(slot.type)
+        code = WORD_CODES[word] if isinstance(slot.type, PointerType) else scalars.struct_code(slot.type)
         if code is None or slot.indirect or len(slot.pieces) != 1:
             return None
         fields.append((slot.pieces[0].frame_offset, code, index))
@@ -120,7 +124,9 @@ class Interception(Answerer):
         self._layout = _layout_of(self._convention, plan)
         self._make_pointer = found_on(boot)
         self._returning_names = ["sp", *filter(None, [boot.target.arch.registers.link])]
-        self._names = [*self._returning_names, *self._layout.registers]
+        self._names = (*self._returning_names, *self._layout.registers)
+        self._arch, self._read_memory = boot.target.arch, boot.memory.read
+        self._shorten_stops = boot.executor.backend.capabilities.shorten_stops
         self.uses_fp = plan.uses_fp
 
     def __call__(self) -> None:
@@ -144,29 +150,32 @@ class Interception(Answerer):
 
     def _answer_at_stop(self) -> None:
         executor, layout = self._boot.executor, self._layout
-        debug = executor.run_control.debug
+        debug = executor.debug
+        assert debug is not None
         registers = debug.read_registers(self._names)
         record = bytearray(wire.UPCALL_SIZE)
-        layout.header.pack_into(record, 0, 0, 0, registers["sp"], 0)
-        layout.core.pack_into(record, layout.frame.start, *layout.pick_core(registers))
-        for name, span, size, mask in layout.fp_fields:
-            record[span] = (registers[name] & mask).to_bytes(size, "little")
+        layout.pack_core(record, 0, *layout.pick_core(registers))
+        if self.uses_fp:
+            for name, span, size, mask in layout.fp_fields:
+                record[span] = (registers[name] & mask).to_bytes(size, "little")
         returning = self._plan_return(registers)
         self._run(record)
-        with executor.at_stop():  # the function may have made calls of its own
-            self._return_from_stop(debug, returning, record)
+        executor.at_stop()  # the function may have made calls of its own
+        self._return_from_stop(debug, returning, record)
 
     def _run(self, record: bytearray) -> None:
         """Call the function with the record's arguments, and put its result there."""
         boot, plan, layout = self._boot, self._plan, self._layout
         args, frame = self._read(record)
-        result = boot.current.lock.call_user(self._function, *args)
+        try:  # `call_user`, without its cost
+            result = self._function(*args)
+        except BaseException as error:
+            boot.current.lock.expect(error)
+            raise
         if boot.ended:  # the function may have swallowed a crash
             boot.check()
         if type(result) is int and result in layout.integers:
-            record[layout.integer_register] = (result & layout.mask).to_bytes(
-                self._convention.word_size, "little"
-            )
+            layout.pack_integer(record, layout.integer_offset, result & layout.mask)
         elif plan.type.result.size:
             block = self._deliver(result, frame)
             for name, span in layout.results.items():
@@ -180,9 +189,9 @@ class Interception(Answerer):
         if plan.stack_bytes:
             first = layout.header.unpack_from(record)[wire.UPCALL_SP] + self._convention.stack_offset
             frame += self._boot.memory.read(first, plan.stack_bytes)
-        if layout.unpack_scalars is None:
+        if (unpack := layout.unpack_scalars) is None:
             return self._arguments(frame), frame
-        args = layout.unpack_scalars(frame)
+        args = unpack(frame)
         if layout.pointers:
             args = list(args)
             for index, ctype in layout.pointers:
@@ -220,19 +229,19 @@ class Interception(Answerer):
 
     def _plan_return(self, registers: Mapping[str, int]) -> dict[str, int]:
         """The registers that the function's own return would change."""
-        boot = self._boot
-        if changes := boot.target.arch.return_registers(boot.memory.read, registers):
+        if changes := self._arch.return_registers(self._read_memory, registers):
             return changes
+        boot = self._boot
         boot.install_runtime()  # only a real instruction returns from an exception
         return {"pc": boot.executor.workspace.address_of("hil_nothing")}
 
     def _return_from_stop(self, debug: DebugDevice, returning: dict[str, int], record: bytearray) -> None:
         places = self._layout.registers
         for name in self._layout.results:
-            returning[name] = int.from_bytes(record[places[name]], "little")
+            returning[name] = _from_bytes(record[places[name]], "little")
         debug.write_registers(returning)
-        if shorten_stops := debug.capabilities.shorten_stops:
-            shorten_stops(True)
+        if self._shorten_stops is not None:
+            self._shorten_stops(True)
 
 
 class VariadicInterception(Interception):

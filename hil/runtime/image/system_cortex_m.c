@@ -19,6 +19,7 @@
 #define CPACR_FPU (0xFu << 20)
 #define MPU_ENABLE 1u
 #define MPU_PRIVDEFENA 4u
+#define RBAR_REGION(number) (1u << 4 /* VALID */ | (number))
 #define NULL_PAGE_BITS 10
 
 #define WDOG_STCTRLH (*(volatile uint16_t *)0x40052000)
@@ -44,13 +45,11 @@ static void guard_null(void)
         MPU_RLAR = ((1u << NULL_PAGE_BITS) - 32) | MPU_ENABLE;
     }
 #else
-    MPU_RNR = 0;
-    MPU_RBAR = 0;
+    MPU_RBAR = 0 | RBAR_REGION(0);
     MPU_RASR = 1u << 28 /* XN, and no access */ | (NULL_PAGE_BITS - 1) << 1 | MPU_ENABLE;
 #if HIL_STACK_GUARD_BITS
     /* Some buses ignore a write to nothing, and a large frame would skip the canary. Armv8-M has SP limits. */
-    MPU_RNR = 1;
-    MPU_RBAR = HIL_STACK_GUARD;
+    MPU_RBAR = HIL_STACK_GUARD | RBAR_REGION(1);
     MPU_RASR = 6u << 24 /* read-only */ | (HIL_STACK_GUARD_BITS - 1) << 1 | MPU_ENABLE;
 #endif
 #endif
@@ -76,8 +75,10 @@ void hil_set_up_core(void)
     if (HIL_SET_VTOR)
         VTOR = (uintptr_t)hil_vectors;
 #if __ARM_ARCH_ISA_THUMB == 2
-    CPACR |= CPACR_FPU; /* MVE too; a core with neither ignores it */
-    SHCSR |= SHCSR_FAULTS;
+#if !defined(__ARM_ARCH_7M__) /* the Cortex-M3 never has one */
+    CPACR |= CPACR_FPU;       /* MVE too; a core with neither ignores it */
+#endif
+    SHCSR = SHCSR_FAULTS;
     CCR |= CCR_DIV_0_TRP;
 #endif
 #if defined(__ARM_FEATURE_MVE)

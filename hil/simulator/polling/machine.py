@@ -50,7 +50,7 @@ class Machine:
         xpsr = get(engine.XPSR)
         self.chip, self.peripherals = chip, peripherals
         self.pc = get(engine.PC)
-        self.it = chip.cpu.engine.it_state
+        self.it = chip.cpu.engine.it_state()
         self.registers: list[Value] = [get(register) for register in engine.R]
         self.registers[15] = 0
         self.registers += [xpsr >> flag & 1 for flag in (31, 30, 29, 28)]

@@ -77,8 +77,7 @@ class Polling:
         if self._patience > 0:  # and so much more that whole turns are left
             is_plain = cpu.execute_all(self._patience + (limit - self._patience) % self._last_turn)
             self._patience -= cpu.retired - start
-            limit -= cpu.retired - start
-            if not is_plain or limit <= 0:
+            if not is_plain or (limit := limit - (cpu.retired - start)) <= 0:
                 return False
         self._runner.begin(cpu.now + limit)
         self._is_looking, self._inquiry, self.countdown = True, None, 0

@@ -56,7 +56,7 @@ class Output:
         """Nothing printed up to the next boot may be seen again."""
         if new_test:
             self.earlier = Backlog()
-        else:
+        elif self.backlog.end:
             self.earlier.add(self.backlog.transcript())
         self.backlog = Backlog()
         self.lines.clear()

@@ -105,17 +105,20 @@ class Plan:
             function = functools.partial(_upholding, boot, name, assumed, function)
         # Firmware may poll a mock a million times, so calls with the same integers share one record.
         may_share = not ctype.variadic and all(isinstance(each.type, IntType) for each in ctype.parameters)
-        shared: dict[tuple[object, ...], records.Call] = {}
+        shared: dict[tuple[object, ...], tuple[object, records.Call, Any]] = {}
 
         def answer(*args: object) -> object:
-            log, entry = current.test.mock_calls, shared.get(args) if may_share else None
-            if entry is None or entry._log is not log:
-                entry = tuple.__new__(records.Call, (name, arguments_class(copy(args) if copy else args), {}))
+            log, known = current.test.mock_calls, shared.get(args) if may_share else None
+            if known is not None and known[0] is log:
+                _, entry, arguments = known
+            else:
+                arguments = arguments_class(copy(args) if copy else args)
+                entry = tuple.__new__(records.Call, (name, arguments, {}))
                 entry._log = log
                 if may_share and len(shared) < _MOST_SHARED:
-                    shared[args] = entry
+                    shared[args] = log, entry, arguments
             if calls is not None:
-                calls.append(entry[1])
+                calls.append(arguments)
             log.append(entry)
             return function(*args)
 
