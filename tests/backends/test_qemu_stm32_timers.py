@@ -150,7 +150,7 @@ def test_a_timer_that_nothing_looks_at_is_no_hindrance(dev, fw):
 def test_an_interrupt_that_is_due_just_after_the_last_call_is_not_held_against_the_next_boot(board):
     device, elf = board
     outcomes = set()
-    for period in range(4000, 12_000, 250):
+    for period in range(300, 12_000, 300):
         fw = device.load(elf)
         fw.set_up(1, period)
         try:

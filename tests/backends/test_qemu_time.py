@@ -338,6 +338,18 @@ def test_a_watchdog_that_is_enabled_without_a_load_counts_from_its_reset_value(b
     assert 0xFFFFFFFF - device.read32(base + 4) == pytest.approx(hz * 0.1, rel=0.01)
 
 
+@pytest.mark.parametrize(("secure_hz", "non_secure_hz"), [(1000, 200), (200, 1000)])
+def test_both_systicks_of_trustzone_keep_time(boot, secure_hz, non_secure_hz):
+    name = "qemu-cortex-m33"
+    period = CLOCKS_HZ[name] // non_secure_hz
+    device, _ = boot(name, systick(name, secure_hz), non_secure_period=period, last_tick=secure_hz // 2)
+    device.run_until("started")
+    device.run_until(hil.written("ticks"))
+    device.run_until("reached")
+    assert device.time_s == pytest.approx(0.5, abs=0.02)
+    assert device.read32(0x00200100) == pytest.approx(non_secure_hz / 2, rel=0.04)
+
+
 def test_a_background_load_is_followed(boot):
     device, _ = boot(
         M3, (DUAL_TIMER, 0x40002000, 25_000), sleeps=1, rewrites=1, later_period=5000, last_tick=210

@@ -29,10 +29,14 @@ class Machine:
     gaps: tuple[Region, ...] = ()
     #: All that must be written to start one of its timers or to reset it. Empty where that is not known.
     timer_and_reset_registers: tuple[Region, ...] = ()
+    #: With TrustZone it has a SysTick for each state.
+    has_trustzone: bool = False
 
     @property
     def periods(self) -> tuple[Period, ...]:
-        return timers.systick(self.counter.systick_hz or _FASTEST_HZ), *self.other_periods
+        hz = self.counter.systick_hz or _FASTEST_HZ
+        aliases = (0, timers.NON_SECURE_ALIAS) if self.has_trustzone else (0,)
+        return *(timers.systick(hz, alias) for alias in aliases), *self.other_periods
 
     @property
     def meter_reloads(self) -> dict[int, int]:
@@ -87,7 +91,7 @@ def _sse200(hz: int) -> Machine:
         periods += [CmsdkTimer(base + 0x2F000, _SLOW_HZ).period, *timers.dual_timer(base + 0x2000, hz)]
     spans = _with_secure_alias((0x40000000, 0x3000), (0x4002E000, 0x2000), (0x40081000, 0x1000))
     registers = _with_system_registers((0x50021108, 4), *spans)  # the first is SWRESET
-    return Machine(_PLAIN, None, spare, tuple(periods), (), registers)
+    return Machine(_PLAIN, None, spare, tuple(periods), (), registers, has_trustzone=True)
 
 
 def _an505() -> Machine:
@@ -104,7 +108,8 @@ def _an547() -> Machine:
     periods = *(timer.period for timer in spare), *timers.system_timers(system_counter[0], bases, 32_000_000)
     swreset = 0x58021108, 4
     registers = _with_system_registers(swreset, system_counter, *_with_secure_alias((0x4802E000, 0x2000)))
-    return Machine(counter, _shareable(0x60000000, 2 << 30), spare, periods, register_maps.AN547, registers)
+    shareable = _shareable(0x60000000, 2 << 30)
+    return Machine(counter, shareable, spare, periods, register_maps.AN547, registers, has_trustzone=True)
 
 
 def _stellaris(count: int) -> Machine:

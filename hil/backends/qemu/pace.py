@@ -19,12 +19,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from hil.arch import cortex_m
 from hil.backends.gdbremote.breakpoints import ServerBreakpoints, Watch
 from hil.backends.qemu import overruns
 from hil.backends.qemu.core import OwnCore
 from hil.backends.qemu.emulator import Emulator
 from hil.backends.qemu.machines import INSTRUCTION_NS, Machine
-from hil.backends.qemu.timers import Period
+from hil.backends.qemu.timers import NON_SECURE_ALIAS, Period
 from hil.errors import ArgumentError, Unsupported
 
 _TICKER = "hil-pace"
@@ -39,6 +40,7 @@ _WRITES_BEFORE_STEADY = 4
 #: Until then, while a timer counts: the most that the stop at a watchpoint may take from it.
 _WATCHING_US = 10_000
 _MOST_WRITES_TO_A_TIMER = 8
+_NON_SECURE_CPUID = cortex_m.CPUID + NON_SECURE_ALIAS
 _ROUNDING_US = 1  # of the clock
 
 
@@ -64,6 +66,9 @@ class Pace:
         #: Without the log: whether a call has ended that has yet to be looked at, or has just been.
         self._has_answer = self._is_answer_clear = False
         self._loss: Unsupported | None = None
+        self._has_trustzone = machine.has_trustzone
+        #: The Secure SysTick's, which cannot be read while the core is Non-secure.
+        self._secure_reload = 0
         self._meter_reloads = machine.meter_reloads
         self._traps = traps
         self._clock, self._log = emulator.clock, emulator.log
@@ -86,6 +91,7 @@ class Pace:
 
     def came_out_of_reset(self) -> None:
         self.shortens_stops, self.has_stray_deadlines, self._loss = False, False, None
+        self._secure_reload = 0
         self.unwatch()
         self.set(None)
         self.end_logging()
@@ -100,6 +106,8 @@ class Pace:
         self._has_answer = self._is_answer_clear = False
         if has_unwatched and interval_us and self.loses_ticks:
             reloads = {period: reload for period, reload, _ in self._read(self.periods)}
+            steady = self.periods[0].hz * STEADY_PACE_US // 10**6  # any quicker, and the log tells
+            self._secure_reload = min(self._secure_reload or steady, steady)
             if self._log.follow_events(overruns.EVENTS, self._parse):
                 self._overruns = overruns.Overruns(reloads, interval_us)
             else:  # a sleep that is shorter than the pace cannot be told from a stop
@@ -184,13 +192,19 @@ class Pace:
         return self._clock.now_us() - self._clock.instructions() * INSTRUCTION_NS / 1000
 
     def _read(self, periods: Sequence[Period]) -> Iterator[tuple[Period, int, int]]:
-        """The timers, each with its reload value and its control register."""
+        """The timers, which include SysTick, each with its reload value and its control register."""
         addresses = [at for period in periods for at in (period.reload, period.control) if at]
+        addresses += [_NON_SECURE_CPUID] * self._has_trustzone
         words = dict(zip(addresses, self._core.client.read_words(addresses), strict=True))
         for address, word in words.items():
             if word is None:
                 with contextlib.suppress(ArgumentError, Unsupported):
                     words[address] = self._core.read_word(address)
+        if words.get(_NON_SECURE_CPUID):
+            self._secure_reload = words[cortex_m.SYST_RVR] or 0
+        elif self._has_trustzone:
+            words[cortex_m.SYST_RVR + NON_SECURE_ALIAS] = words[cortex_m.SYST_RVR]
+            words[cortex_m.SYST_RVR] = self._secure_reload
         for period in periods:
             control = (words[period.control] or 0) if period.control else period.enable | period.interrupts
             yield period, period.effective(words[period.reload] or 0, control), control

@@ -15,6 +15,8 @@ from hil.target.model import Region
 Writes = Sequence[tuple[int, int]]  # (offset, value)
 Read = Callable[[int], int]
 
+#: Secure code has the Non-secure system registers this far on. Non-secure code reads 0 there.
+NON_SECURE_ALIAS = 0x20000
 _STELLARIS_RCC, _STELLARIS_RCC2 = 0x400FE060, 0x400FE070
 
 
@@ -211,8 +213,8 @@ def bit_band_alias(register: int) -> int:
     return 0x42000000 + 32 * (register - 0x40000000)
 
 
-def systick(hz: int) -> Period:
-    return Period(cortex_m.SYST_RVR, None, 0b01, 0b10, hz)
+def systick(hz: int, alias: int = 0) -> Period:
+    return Period(cortex_m.SYST_RVR + alias, None, 0b01, 0b10, hz)
 
 
 def dual_timer(base: int, hz: int) -> tuple[Period, ...]:
