@@ -252,10 +252,10 @@ def test_a_quick_timer_that_cannot_be_followed_is_right_or_refused(boot):
 def test_a_timer_that_is_quick_only_for_a_while_is_right_or_refused(boot, name, kind, base):
     hz = CLOCKS_HZ[name]
     burst = {"rewrites": 1, "later_period": hz // 25_000, "later_ticks": 500}
-    device, _ = boot(name, (kind, base, hz // 1000), sleeps=1, last_tick=520, **burst)
+    device, _ = boot(name, (kind, base, hz // 500), sleeps=1, last_tick=520, **burst)
     with right_or_refused(device):
         device.run_until("reached")
-        assert device.time_s == pytest.approx(20 / 1000 + 500 / 25_000, abs=0.007)
+        assert device.time_s == pytest.approx(20 / 500 + 500 / 25_000, abs=0.01)
 
 
 #: 10 ticks of 10 ms, 500 of 20 us, and more of 10 ms.
@@ -344,7 +344,8 @@ def test_both_systicks_of_trustzone_keep_time(boot, secure_hz, non_secure_hz):
     period = CLOCKS_HZ[name] // non_secure_hz
     device, _ = boot(name, systick(name, secure_hz), non_secure_period=period, last_tick=secure_hz // 2)
     device.run_until("started")
-    device.run_until(hil.written("ticks"))
+    for _ in range(3):  # which stops it in the Secure state, with the other SysTick running
+        device.run_until(hil.written("ticks"))
     device.run_until("reached")
     assert device.time_s == pytest.approx(0.5, abs=0.02)
     assert device.read32(0x00200100) == pytest.approx(non_secure_hz / 2, rel=0.04)

@@ -31,7 +31,7 @@ _LONGEST_LEG_US = 10**9
 _MOST_TICKS = 1 << 31
 _JUMPS_PER_RUN = 1000
 #: For this long after it has changed one timer, the firmware may change any without a stop.
-_SETTLING_US = 10_000
+_SETTLING_US, _SETTLING_PACE_US = 5_000, 5
 #: A register that is written this often, as by a tickless kernel, gets a steady pace and no watchpoint.
 _MOST_CHANGES = 3
 
@@ -166,7 +166,7 @@ class Alarm:
         watches = {Watch(timer.base, timer.SIZE, reads=True)}
         unwatched = periods if is_settling else [it for it in periods if self._is_restless(it)]
         if unwatched and self._pace.loses_ticks:
-            pace_us = min(pace_us, FINE_PACE_US if is_settling else STEADY_PACE_US)
+            pace_us = min(pace_us, _SETTLING_PACE_US if is_settling else STEADY_PACE_US)
         watched = [it for it in periods if it not in unwatched and self._pace.loses_ticks]
         for period in watched:
             watches |= period.control_watches

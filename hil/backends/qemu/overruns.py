@@ -32,12 +32,12 @@ _SHORTEST_REST_US = 4
 
 
 class Overruns:
-    """The overruns since the timers had the given reload values."""
+    """The overruns since the timers had the given reload values, of periods shorter than `safe_us`."""
 
-    def __init__(self, reloads: Mapping[Period, int], pace_us: int) -> None:
+    def __init__(self, reloads: Mapping[Period, int], safe_us: int) -> None:
         #: The timers that have overrun, each with its least reload value at that time.
         self.found: dict[Period, int] = {}
-        self._pace_us = pace_us
+        self._safe_us = safe_us
         self._periods = {at & ~_SECURE_ALIAS: period for period in reloads for at in period.reloads}
         self._quick: dict[Period, int] = {}
         self._raised: set[bytes] = set()
@@ -68,7 +68,7 @@ class Overruns:
         self.found, self._certain = {}, {}
 
     def _note_reload(self, period: Period, reload: int) -> None:
-        if reload and period.is_quicker(reload, self._pace_us):
+        if reload and period.is_quicker(reload, self._safe_us):
             self._quick[period] = reload
         else:
             self._quick.pop(period, None)

@@ -3,8 +3,9 @@
 While the core sleeps, and at each debug stop, QEMU moves time on to the nearest deadline of any timer. Before
 version 10 it also does so when an expired timer sets its next deadline, before it raises its interrupt: the
 core then gets one interrupt for two periods. That happens only if no other deadline is nearer, so ours must
-come at least as often as the firmware's quickest timer. Each of ours costs about 20 us, so it cannot simply
-come very often.
+come at least as often as the firmware's quickest timer. It comes twice as often, since on a busy host QEMU
+may run ours late, by up to its own interval. Each of ours costs about 20 us, so it cannot simply come very
+often.
 
 Watchpoints tell when a timer changes: ours outside a timed run, and the alarm's inside one. A stop takes
 time from the firmware, so a timer that is set again and again, as by a tickless kernel, goes unwatched.
@@ -30,6 +31,7 @@ from hil.errors import ArgumentError, Unsupported
 
 _TICKER = "hil-pace"
 _LONGEST_US = 10**9
+_TICKS_PER_PERIOD = 2
 _SHORT_STOP_US = 25
 FINE_PACE_US = 10
 #: No timer is quicker than this, in which the core runs eight instructions.
@@ -41,6 +43,7 @@ _WRITES_BEFORE_STEADY = 4
 _WATCHING_US = 10_000
 _MOST_WRITES_TO_A_TIMER = 8
 _NON_SECURE_CPUID = cortex_m.CPUID + NON_SECURE_ALIAS
+_NON_SECURE_RVR = cortex_m.SYST_RVR + NON_SECURE_ALIAS
 _ROUNDING_US = 1  # of the clock
 
 
@@ -71,7 +74,7 @@ class Pace:
         self._secure_reload = 0
         self._meter_reloads = machine.meter_reloads
         self._traps = traps
-        self._clock, self._log = emulator.clock, emulator.log
+        self._clock, self._log, self._qtest = emulator.clock, emulator.log, emulator.qtest
         self._core = core
 
     @property
@@ -106,10 +109,12 @@ class Pace:
         self._has_answer = self._is_answer_clear = False
         if has_unwatched and interval_us and self.loses_ticks:
             reloads = {period: reload for period, reload, _ in self._read(self.periods)}
-            steady = self.periods[0].hz * STEADY_PACE_US // 10**6  # any quicker, and the log tells
+            steady = (
+                self.periods[0].hz * _TICKS_PER_PERIOD * STEADY_PACE_US // 10**6
+            )  # any quicker, and the log tells
             self._secure_reload = min(self._secure_reload or steady, steady)
             if self._log.follow_events(overruns.EVENTS, self._parse):
-                self._overruns = overruns.Overruns(reloads, interval_us)
+                self._overruns = overruns.Overruns(reloads, _TICKS_PER_PERIOD * interval_us)
             else:  # a sleep that is shorter than the pace cannot be told from a stop
                 interval_us = _SAFE_PACE_US if is_brief else min(interval_us, FINE_PACE_US)
             if interval_us > _SAFE_PACE_US:
@@ -120,7 +125,7 @@ class Pace:
     def running(self, periods: Sequence[Period]) -> dict[Period, int]:
         """The timers that count, each with the longest interval that loses none of its interrupts."""
         return {
-            period: max(min(reload * 10**6 // period.hz, _LONGEST_US), 1)
+            period: max(min(period.length_us(reload) // _TICKS_PER_PERIOD, _LONGEST_US), 1)
             if self.loses_ticks and reload and control & period.interrupts
             else _LONGEST_US
             for period, reload, control in self._read(periods)
@@ -164,14 +169,14 @@ class Pace:
                 )
             return
         assert self.interval_us is not None
-        clock_hz = self._core.clock_hz()
+        clock_hz, safe_us = self._core.clock_hz(), _TICKS_PER_PERIOD * self.interval_us
         for period, reload in log.found.items():
             period = replace(period, hz=int(min(period.hz, clock_hz)))  # `hz` may be only a bound
             # With each interrupt that is lost, the core sleeps for a whole period.
-            if period.is_quicker(reload, min(self.interval_us, idle_us + _ROUNDING_US)):
+            if period.is_quicker(reload, min(safe_us, idle_us + _ROUNDING_US)):
                 self._loss = Unsupported(
                     f"QEMU before version 10 may have lost interrupts of the timer at {period.reload:#010x}: "
-                    f"the firmware has set it to over {1000 // self.interval_us} kHz where hil could not "
+                    f"the firmware has set it to over {1000 / safe_us:.3g} kHz where hil could not "
                     "follow it, and the core has slept. Use QEMU 10 or later, or a sim target; or keep the "
                     "core out of WFI"
                 )
@@ -194,17 +199,19 @@ class Pace:
     def _read(self, periods: Sequence[Period]) -> Iterator[tuple[Period, int, int]]:
         """The timers, which include SysTick, each with its reload value and its control register."""
         addresses = [at for period in periods for at in (period.reload, period.control) if at]
-        addresses += [_NON_SECURE_CPUID] * self._has_trustzone
+        if self._has_trustzone:
+            addresses.remove(_NON_SECURE_RVR)  # which some builds of QEMU refuse to read
+            addresses.append(_NON_SECURE_CPUID)
         words = dict(zip(addresses, self._core.client.read_words(addresses), strict=True))
         for address, word in words.items():
             if word is None:
                 with contextlib.suppress(ArgumentError, Unsupported):
                     words[address] = self._core.read_word(address)
-        if words.get(_NON_SECURE_CPUID):
-            self._secure_reload = words[cortex_m.SYST_RVR] or 0
-        elif self._has_trustzone:
-            words[cortex_m.SYST_RVR + NON_SECURE_ALIAS] = words[cortex_m.SYST_RVR]
+        if self._has_trustzone:
+            if words[_NON_SECURE_CPUID]:
+                self._secure_reload = words[cortex_m.SYST_RVR] or 0
             words[cortex_m.SYST_RVR] = self._secure_reload
+            words[_NON_SECURE_RVR] = int.from_bytes(self._qtest.read(cortex_m.SYST_RVR, 4), "little")
         for period in periods:
             control = (words[period.control] or 0) if period.control else period.enable | period.interrupts
             yield period, period.effective(words[period.reload] or 0, control), control

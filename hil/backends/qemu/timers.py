@@ -56,6 +56,10 @@ class Period:
         """The reload value that it counts from."""
         return reload
 
+    def length_us(self, reload: int) -> int:
+        """Rounded down."""
+        return (reload + self.extra_ticks) * 10**6 // self.hz
+
     def is_quicker(self, reload: int, than_us: float) -> bool:
         return (reload + self.extra_ticks) * 10**6 < than_us * self.hz
 
