@@ -31,7 +31,8 @@ def place_call(boot: Boot, callee: Callee, args: Sequence[object]) -> Call:
     call: Call | None = kept.get(typing := (callee, *map(type, args)))
     if call is not None and call.repeat(args):
         return call
-    shapes = callee.shapes(args)
+    if not (shapes := callee.shapes(args)).can_repeat:
+        return Call(boot, callee, shapes, args)
     call = kept.get(sizing := (shapes, *shapes.sizes(args)))
     if call is None or not call.repeat(args):
         call = Call(boot, callee, shapes, args)
@@ -60,9 +61,7 @@ class Call(Request):
         self.place(shapes.body_size)
         self._result_offset = int(values[-1]) - self.address if shapes.returns_in_memory else 0
         #: None if it cannot be repeated.
-        self.arrangement = (
-            Arrangement.of(shapes, self.layout, self.pieces, values) if shapes.can_repeat else None
-        )
+        self.arrangement = Arrangement.of(shapes, self.layout, self.pieces, values)
         try:
             self.body = shapes.packer.pack(values)
         except BaseException:

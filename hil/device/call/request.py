@@ -24,7 +24,7 @@ from hil.device.call.references import NO_REFERENCES, ConstRange, References
 from hil.device.execution.lifetime import Lifetime
 from hil.device.execution.wording import with_arguments
 from hil.device.values.arguments import Arguments, Passed
-from hil.device.values.staging import Array, Output, Staged, output_for
+from hil.device.values.staging import Array, Output, Staged, assign, output_for
 from hil.device.values.views import Pointer
 from hil.errors import ArgumentError, Cancelled, HilError
 from hil.symbols.types import PointerType
@@ -269,8 +269,11 @@ class Request:
             content, origin = self.boot.read(self.address + first, end - first), -first
         else:
             content, origin = b"", 0
-        for index, start, stop, store in self.outputs:
-            store(self.arrays[index], 0, content[origin + start : origin + stop])
+        for index, start, stop, pack_into in self.outputs:
+            if pack_into is None:
+                assign(self.arrays[index], content, origin + start)
+            else:
+                pack_into(self.arrays[index], 0, content[origin + start : origin + stop])
         if self.references.writable and self.layout.sizes:
             self._refuse_kept_pointers()
         return content, origin

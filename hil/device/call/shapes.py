@@ -82,6 +82,8 @@ class Arrangement:
         cls, shapes: Shapes, layout: CallLayout, pieces: Sequence[Staged], values: Sequence[Any]
     ) -> Arrangement | None:
         """`values` has the piece for each array. Only arrays that are their pieces byte for byte will do."""
+        if not shapes.can_repeat:
+            return None
         self, arrays, written = cls(shapes, layout), {}, {}
         for index, own in enumerate(values):
             if not isinstance(piece := own, Staged):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,8 +25,8 @@ class Access(enum.IntEnum):
 Shape = tuple[int, Access, int]
 #: An array that a piece stands for, its offset in the piece, and whether it is copied back.
 _View = tuple[Array, int, bool]
-#: An array's index, where its bytes start and stop, and what stores them, called as `Struct.pack_into` is.
-Output = tuple[int, int, int, Callable[[Any, int, bytes], None]]
+#: An array's index, where its bytes start and stop, and a `Struct.pack_into` for them, if one will do.
+Output = tuple[int, int, int, Callable[[Any, int, bytes], None] | None]
 
 _LARGEST_PACKED = 4096  # `pack_into` starts sooner than NumPy does, but fills with zeros first
 
@@ -79,12 +80,17 @@ def stage_array(array: Array, what: str, access: Access, pieces: list[Staged], s
 def output_for(array: Array, index: int, offset: int) -> Output:
     """How to copy back into arrays like this one, from that offset."""
     is_plain = array.flags.c_contiguous and array.dtype.isnative and 0 < array.nbytes <= _LARGEST_PACKED
-    store = struct.Struct(f"{array.nbytes}s").pack_into if is_plain else _assign
-    return index, offset, offset + array.nbytes, store
+    return index, offset, offset + array.nbytes, _packer(array.nbytes) if is_plain else None
 
 
-def _assign(array: Array, _: int, data: bytes) -> None:
-    array[...] = np.ndarray(array.shape, device_dtype(array.dtype), data)
+@functools.cache
+def _packer(size: int) -> Callable[[Any, int, bytes], None]:
+    return struct.Struct(f"{size}s").pack_into
+
+
+def assign(array: Array, content: Any, offset: int) -> None:
+    """Fill any array from the device's bytes."""
+    array[...] = np.ndarray(array.shape, device_dtype(array.dtype), content, offset)
 
 
 def can_take_back(array: Array) -> bool:
