@@ -351,6 +351,29 @@ def test_both_systicks_of_trustzone_keep_time(boot, secure_hz, non_secure_hz):
     assert device.read32(0x00200100) == pytest.approx(non_secure_hz / 2, rel=0.04)
 
 
+@pytest.mark.parametrize("is_unprivileged", [False, True])
+def test_a_run_may_end_in_non_secure_code(boot, is_unprivileged):
+    name, count, spare = "qemu-cortex-m33", 0x00200100, 0x00200104
+    period = CLOCKS_HZ[name] // 1000 + is_unprivileged  # an odd one has the firmware give up its privilege
+    device, fw = boot(name, systick(name, 100), non_secure_period=period)
+    device.run_until("started")
+    device.write32(spare, 1234)
+    for run in (1, 2):
+        device.run_for(0.05)
+        assert (device.read32(count), fw.ticks) == (about(50 * run), about(5 * run))
+        assert device.read32(spare) == 1233 + run
+        device.write32(spare, 1235)
+
+
+def test_a_look_at_non_secure_memory_does_not_alarm_its_controller(boot):
+    name, code, interrupt_status = "qemu-cortex-m33", 0x00201000, 0x58007020
+    device, _ = boot(name, systick(name, 1000), non_secure_period=20_000, last_tick=5)
+    device.run_until("reached")
+    peek = device._current.connection.backend.capabilities.peek
+    assert peek(code + 2, 22) == device.read(code + 2, 22) != bytes(22)
+    assert device.read32(interrupt_status) == 0
+
+
 def test_a_background_load_is_followed(boot):
     device, _ = boot(
         M3, (DUAL_TIMER, 0x40002000, 25_000), sleeps=1, rewrites=1, later_period=5000, last_tick=210

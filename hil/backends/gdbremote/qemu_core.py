@@ -34,7 +34,9 @@ _BX_LR = b"\x70\x47"
 _WAITS = (b"\x30\xbf", b"\xaf\xf3\x03\x80", b"\x20\xbf", b"\xaf\xf3\x02\x80")
 _SPECIAL = {"msp": 8, "psp": 9, "primask": 16, "control": 20}  # the SYSm field of mrs and msr
 _SPECIAL_MAINLINE = {"basepri": 17, "faultmask": 19}
-_SPECIAL_NON_SECURE = {"msp_ns": 0x88, "psp_ns": 0x89, "control_ns": 0x94}  # they read as 0 in that state
+#: They read as 0 in that state.
+_SPECIAL_NON_SECURE = {"msp_ns": 0x88, "psp_ns": 0x89, "primask_ns": 0x90, "control_ns": 0x94}
+_FROM_SECURE, _TO_SECURE = 0x40, 0x01  # of EXC_RETURN
 
 _MAP_LINE = re.compile(
     r"^ +([0-9a-f]+)-([0-9a-f]+) \(prio (-?\d+), ([\w/ -]+)\): (.*?)(?: @.*)?\r?$", re.MULTILINE
@@ -173,14 +175,18 @@ class QemuCore(RemoteCore):
 
     def leave_exception(self, *, privileged: bool = False) -> None:
         """At a handler's entry: return at once to what it interrupted, and not into a pending interrupt."""
-        primask, control = self.get("primask"), self.get("control")
-        self.set("primask", 1)
+        has_crossed = self.get("lr") & (_FROM_SECURE | _TO_SECURE) == _TO_SECURE
+        bank = "_ns" if has_crossed and "primask_ns" in self._specials else ""
+        primask, control = self.get(f"primask{bank}"), self.get(f"control{bank}")
+        self.set(f"primask{bank}", 1)
         if control & cortex_m.CONTROL_NPRIV:
-            self.set("control", control & ~cortex_m.CONTROL_NPRIV)
+            self.set(f"control{bank}", control & ~cortex_m.CONTROL_NPRIV)
         self._step_borrowed(_BX_LR, {})
-        self.set("primask", primask)
+        # With AIRCR.PRIS, the Non-secure mask lets a Secure interrupt in.
+        bank = bank if bank and self._is_secure() else ""
+        self.set(f"primask{bank}", primask)
         if control & cortex_m.CONTROL_NPRIV and not privileged:
-            self.set("control", self.get("control") | cortex_m.CONTROL_NPRIV)
+            self.set(f"control{bank}", self.get(f"control{bank}") | cortex_m.CONTROL_NPRIV)
 
     @contextlib.contextmanager
     def _registers_kept(self, *names: str) -> Iterator[None]:
@@ -317,6 +323,10 @@ class QemuCore(RemoteCore):
     def _is_privileged(self) -> bool:
         """Whether the core is privileged. Otherwise it cannot read CPUID, and neither can the stub."""
         return self.client.read(cortex_m.CPUID, 4) is not None
+
+    def _is_secure(self) -> bool:
+        """Whether a core with TrustZone is privileged and Secure: only then does CPUID have its alias."""
+        return any(self.client.read(cortex_m.CPUID + cortex_m.NON_SECURE_ALIAS, 4) or b"")
 
     def _special(self, name: str) -> int:
         if name not in self._specials:

@@ -200,10 +200,12 @@ class Alarm:
 
     def _read(self, timer: SpareTimer, offset: int) -> int:
         if timer.protected:
-            return self._core.read_word(timer.base + offset)
+            with self._core.secure():
+                return self._core.read_word(timer.base + offset)
         return int.from_bytes(self._emulator.qtest.read(timer.base + offset, 4), "little")
 
     def _write(self, timer: SpareTimer, writes: Writes) -> None:
         write = self._core.write if timer.protected else self._emulator.qtest.write
-        for offset, value in writes:
-            write(timer.base + offset, value.to_bytes(4, "little"))
+        with self._core.secure() if timer.protected and writes else contextlib.nullcontext():
+            for offset, value in writes:
+                write(timer.base + offset, value.to_bytes(4, "little"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from hil.arch import cortex_m
@@ -18,6 +18,7 @@ from hil.target.model import Target
 
 _NOT_RUNNING = 0xFFFFFFFF  # as a sample of pc
 _FIQ = 1
+_SAU_CTRL, _SECURE_ALIAS = 0xE000EDD0, 0x10000000
 _STEP_WITH_TIMERS, _STEP_WITHOUT_TIMERS = b"Qqemu.sstep=3", b"Qqemu.sstep=7"
 _REACH = 4096  # of a load or a store, from its base register
 _CPU_CLOCK = re.compile(r'"cpuclk".* freq_hz=([\d.]+) ([KMG]?)Hz')
@@ -60,14 +61,14 @@ class OwnCore(QemuCore):
         kind = self.kind_of(address, size)
         if kind is None or size < 1:
             return None
-        text = ""
+        text, (unit, width) = "", ("w", 4) if kind is Kind.DEVICE else ("b", 1)
         # If QEMU has gone, the device's `wait` will tell why.
         with contextlib.suppress(DeviceLost), self._emulator.undisturbed():
-            if kind is not Kind.DEVICE:
+            if kind is not Kind.DEVICE and not cortex_m.is_armv8(self.target.arch.cpu):
                 return self._emulator.qtest.read(address, size)
-            # Unlike qtest, the monitor sees a device as the core does.
-            text = self._emulator.qmp.monitor(f"x /{size // 4}wx {address:#x}")
-        data = b"".join(int(word, 16).to_bytes(4, "little") for word in re.findall(r" 0x(\w{8})", text))
+            # Unlike qtest, the monitor sees a device, and TrustZone's memory, as the core does.
+            text = self._emulator.qmp.monitor(f"x /{size // width}{unit}x {address:#x}")
+        data = b"".join(bytes.fromhex(digits)[::-1] for digits in re.findall(r" 0x(\w+)", text))
         return data if len(data) == size else None
 
     def sample_pc(self) -> int | None:
@@ -131,6 +132,38 @@ class OwnCore(QemuCore):
         if wfi >= 0 and self.client.read(wfi, len(_WFI + _ISB)) == _WFI + _ISB and self.get("primask"):
             self.set("pc", wfi)
 
+    @contextlib.contextmanager
+    def secure(self) -> Iterator[None]:
+        """Have a Non-secure core in the Secure state, by way of a HardFault."""
+        if not self._is_non_secure():
+            yield
+            return
+        if not self.has_room_for_exception():
+            raise Unsupported(f"QEMU cannot do this for a Non-secure core whose sp is {self.get('sp'):#x}")
+        with self._registers_kept():
+            self._step_borrowed(cortex_m.BKPT, {})
+            try:
+                if not self._is_secure():
+                    raise Unsupported(
+                        "QEMU cannot do this for a Non-secure core once the firmware has set "
+                        "AIRCR.BFHFNMINS; stop in Secure code first, and use run_until in place of run_for"
+                    )
+                yield
+            finally:
+                self.run_instruction(cortex_m.STORES_R0[4], r0=cortex_m.HFSR_FORCED, r1=cortex_m.HFSR)
+                self.leave_exception()
+
+    def _is_non_secure(self) -> bool:
+        if not cortex_m.is_armv8(self.target.arch.cpu) or self._is_secure():
+            return False
+        return " NS " in self._emulator.qmp.monitor("info registers")
+
+    def _may_be_non_secure(self, address: int) -> bool:
+        """Whether the memory there may be hidden from qtest, whose accesses count as Secure."""
+        if not cortex_m.is_armv8(self.target.arch.cpu) or address & _SECURE_ALIAS:
+            return False
+        return self.client.read(_SAU_CTRL, 4) != bytes(4) or self._is_non_secure()
+
     def _step_borrowed(self, code: bytes, inputs: dict[str, int]) -> int:
         with self._steps.unseen():
             return super()._step_borrowed(code, inputs)
@@ -145,10 +178,16 @@ class OwnCore(QemuCore):
         # qtest would get a device's Non-secure view, and miss its refusal of a privileged core's access.
         if kind is Kind.DEVICE and (cortex_m.is_armv8(self.target.arch.cpu) or self._is_privileged()):
             return super()._read_protected(address, size, kind)
+        if self._may_be_non_secure(address):
+            with self.secure():
+                return super()._read_protected(address, size, kind)
         return self._emulator.qtest.read(address, size)
 
     def _write_protected(self, address: int, data: bytes) -> None:
-        if self.kind_of(address, len(data)) is Kind.RAM:
+        if self._may_be_non_secure(address):
+            with self.secure():
+                super()._write_protected(address, data)
+        elif self.kind_of(address, len(data)) is Kind.RAM:
             self._emulator.qtest.write(address, data)
         else:
             super()._write_protected(address, data)

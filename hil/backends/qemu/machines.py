@@ -35,7 +35,7 @@ class Machine:
     @property
     def periods(self) -> tuple[Period, ...]:
         hz = self.counter.systick_hz or _FASTEST_HZ
-        aliases = (0, timers.NON_SECURE_ALIAS) if self.has_trustzone else (0,)
+        aliases = (0, cortex_m.NON_SECURE_ALIAS) if self.has_trustzone else (0,)
         return *(timers.systick(hz, alias) for alias in aliases), *self.other_periods
 
     @property

@@ -26,7 +26,7 @@ from hil.backends.qemu import overruns
 from hil.backends.qemu.core import OwnCore
 from hil.backends.qemu.emulator import Emulator
 from hil.backends.qemu.machines import INSTRUCTION_NS, Machine
-from hil.backends.qemu.timers import NON_SECURE_ALIAS, Period
+from hil.backends.qemu.timers import Period
 from hil.errors import ArgumentError, Unsupported
 
 _TICKER = "hil-pace"
@@ -42,8 +42,8 @@ _WRITES_BEFORE_STEADY = 4
 #: Until then, while a timer counts: the most that the stop at a watchpoint may take from it.
 _WATCHING_US = 10_000
 _MOST_WRITES_TO_A_TIMER = 8
-_NON_SECURE_CPUID = cortex_m.CPUID + NON_SECURE_ALIAS
-_NON_SECURE_RVR = cortex_m.SYST_RVR + NON_SECURE_ALIAS
+_NON_SECURE_CPUID = cortex_m.CPUID + cortex_m.NON_SECURE_ALIAS
+_NON_SECURE_RVR = cortex_m.SYST_RVR + cortex_m.NON_SECURE_ALIAS
 _ROUNDING_US = 1  # of the clock
 
 

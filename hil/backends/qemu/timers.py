@@ -15,8 +15,6 @@ from hil.target.model import Region
 Writes = Sequence[tuple[int, int]]  # (offset, value)
 Read = Callable[[int], int]
 
-#: Secure code has the Non-secure system registers this far on. Non-secure code reads 0 there.
-NON_SECURE_ALIAS = 0x20000
 _STELLARIS_RCC, _STELLARIS_RCC2 = 0x400FE060, 0x400FE070
 
 
