@@ -41,6 +41,7 @@ def test_calls_run_among_the_firmwares_tasks_and_leave_it_as_it_was(dev, fw):
 @every_variant
 def test_the_sensor_driver_works_on_a_mocked_bus(dev, fw):
     celsius = np.zeros(1, np.float32)
+    fw.delay_ms(1)  # the sampler reads the sensor too, and then sleeps for 10 ms
     assert fw.sensor_read(celsius) == fw.SENSOR_ABSENT
     with dev.mock("i2c_read", sensor_at(-12.25)) as mock:
         assert (fw.sensor_read(celsius), celsius[0]) == (fw.SENSOR_OK, -12.25)

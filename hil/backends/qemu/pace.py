@@ -109,9 +109,8 @@ class Pace:
         self._has_answer = self._is_answer_clear = False
         if has_unwatched and interval_us and self.loses_ticks:
             reloads = {period: reload for period, reload, _ in self._read(self.periods)}
-            steady = (
-                self.periods[0].hz * _TICKS_PER_PERIOD * STEADY_PACE_US // 10**6
-            )  # any quicker, and the log tells
+            # Any quicker, and the log tells.
+            steady = self.periods[0].hz * _TICKS_PER_PERIOD * STEADY_PACE_US // 10**6
             self._secure_reload = min(self._secure_reload or steady, steady)
             if self._log.follow_events(overruns.EVENTS, self._parse):
                 self._overruns = overruns.Overruns(reloads, _TICKS_PER_PERIOD * interval_us)
