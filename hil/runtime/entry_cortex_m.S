@@ -170,7 +170,8 @@ end hil_unmask
     differs \register, \bit
 .endm
 
-/* (callee, frame, result) */
+/* (callee, frame, result). It comes first, beside `map`'s loop: QEMU links branches only within a page. */
+    .section .hil_invoke, "ax", %progbits
 function hil_invoke
 #if MAINLINE
     push {r0, r2, r3, r4-r11, lr}
@@ -271,6 +272,7 @@ function hil_invoke
 #endif
 end hil_invoke
 
+    .text
 function hil_nothing
     bx lr
 end hil_nothing

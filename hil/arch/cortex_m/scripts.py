@@ -110,7 +110,7 @@ def runtime_script(code: Region, data: Region) -> str:
     return f"""
 ENTRY(hil_enter)
 SECTIONS {{
-    .text {code.origin:#x} : {{ *(.text .text.* .rodata .rodata.*) *(.hil_upcall) }}
+    .text {code.origin:#x} : {{ *(.hil_invoke) *(.text .text.* .rodata .rodata.*) *(.hil_upcall) }}
     .hil_traps ALIGN({PAGE}) : {{ *(.hil_traps) hil_code_end = .; }}
     .bss {data.origin:#x} (NOLOAD) : {{ *(.bss .bss.* COMMON) hil_data_end = .; }}
     .data : {{ *(.data .data.*) }}
