@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from hil.simulator import debug, decoding, mpu
-from hil.simulator.bus import PPB, WORD, Access, Bus, BusError
+from hil.simulator.bus import PAGE, PPB, WORD, Access, Bus, BusError
 from hil.simulator.cores import CoreConfig
 from hil.simulator.engine import FAULTMASK, LR, PC, PRIMASK, PSP, SP, THUMB, XPSR, Engine, ExitReason
 from hil.simulator.exceptions import Exceptions
@@ -33,6 +33,8 @@ _MOST_INSTRUCTIONS, _INSTRUCTIONS_PER_EFFORT = 1 << 20, 1 << 11
 _MOST_KEPT_PAGES = 64  # of the TLB, as the MPU changes: checking more would cost more than filling anew
 _FREE_OVERHEAD = 10_000
 _SLEEPDEEP, _SEVONPEND, _TICKING = 4, 0x10, SysTick.ENABLE
+_STIR, _USERSETMPEND = 0xE000EF00, 2
+_STIR_PAGE = _STIR & -PAGE
 _FIRST_MASKABLE = int(Vector.PENDSV)
 _ABOVE_MPU = frozenset({Vector.NMI, Vector.HARD_FAULT})
 _PAUSED, _WAITING, _BKPT = ExitReason.PAUSED, ExitReason.WAITING, ExitReason.BKPT
@@ -457,7 +459,9 @@ class Cpu:
         privileged, route = self.engine.privileged, self.bus.route
         allowed = self.mpu.allowed_in_page(page, privileged)
         physical = route(page, access)
-        if physical is None or not allowed & access.value or (page in PPB and not privileged):
+        if page in PPB and not privileged:
+            allowed &= Access.WRITE.value if page == _STIR_PAGE and self.scs.ccr & _USERSETMPEND else 0
+        if physical is None or not allowed & access.value:
             return None
         self._granted[page, privileged] = self._granted.get((page, privileged), 0) | allowed
         self._harmless.clear()
@@ -487,11 +491,17 @@ class Cpu:
         if self.effort <= 0:
             self.engine.pause()
         try:
+            if address >= _STIR_PAGE and address in PPB and not self.engine.privileged:
+                self._check_unprivileged_write(address)
             self.bus.write(address, size, value)
             if self.polling.countdown <= 0:
                 self.polling.note(address, size, None)
         except Exception as error:
             self._refuse(address, error)
+
+    def _check_unprivileged_write(self, address: int) -> None:
+        if address != _STIR or not self.scs.ccr & _USERSETMPEND:
+            raise BusError
 
     def _refuse(self, address: int, error: Exception) -> None:
         if not isinstance(error, BusError):

@@ -139,3 +139,19 @@ def test_a_watch_stops_inside_an_it_block():
     assert (core.register(15), core.register(1), core[RAM], core[RAM + 4]) == (CODE + 6, 5, 5, 0)
     core.go_on()
     assert (core.register(15), core.register(1), core[RAM + 4], core.cpu.now) == (CODE + 12, 6, 6, 6)
+
+
+@pytest.mark.parametrize("name", ["m3", "m33"])
+def test_unprivileged_code_may_write_only_stir_and_only_if_ccr_allows(name):
+    stir, ispr, usersetmpend, bus_fault = 0xE000EF00, 0xE000E200, 2, 0x8200
+
+    def outcome(ccr, *accesses):
+        core = Core(name, "movs r3, 1; msr control, r3; isb; " + "; ".join(accesses))
+        core[CCR] = core[CCR] | ccr
+        fault = core.run(stir, 5, VTOR)
+        return fault and fault[0], core[ispr], core[VTOR]
+
+    assert outcome(usersetmpend, "str r1, [r0]") == (None, 1 << 5, 0)
+    assert outcome(0, "str r1, [r0]") == (bus_fault, 0, 0)
+    assert outcome(usersetmpend, "str r1, [r0]", "str r0, [r2]") == (bus_fault, 1 << 5, 0)
+    assert outcome(usersetmpend, "str r1, [r0]", "ldr r0, [r2]") == (bus_fault, 1 << 5, 0)
