@@ -58,7 +58,10 @@ class Kernel(FunctionReference, KernelBase):
             self._prepare()
         try:
             return place_call(boot, self._callee, self._callee.bind(args, kwargs) if kwargs else args).make()
-        except (DeviceFault, MemoryCorruption, DeviceTimeout) as error:
+        except BaseException as error:
+            boot.kept_calls.clear()  # one that has failed still holds its arguments
+            if not isinstance(error, DeviceFault | MemoryCorruption | DeviceTimeout):
+                raise
             # Hypothesis tells bugs apart by where they were raised, and we may notice one in several places.
             error.__context__ = error.__cause__
             raise error.with_traceback(None) from error.__cause__
@@ -170,8 +173,10 @@ class Kernel(FunctionReference, KernelBase):
         return measurement
 
     def _call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
+        """A call that the boot does not keep, since it is never repeated."""
         self._prepare()
-        return place_call(self._current.boot, self._callee, self._callee.bind(args, kwargs))
+        args = self._callee.bind(args, kwargs)
+        return Call(self._current.boot, self._callee, self._callee.shapes(args), args)
 
     def _prepare(self) -> None:
         self._lifetime.check()

@@ -131,6 +131,8 @@ class Run:
         address, target = int(piece), slot.type.target
         if isinstance(target, StructType) and not piece.views:
             return Object(Place(self._current, self._open, address, target, what))
+        if not piece.views:  # a list of pointers, or a number that a C++ reference is bound to
+            return value
         array, _, _ = piece.views[0]
         dtype = array.dtype.newbyteorder("=") if isinstance(value, np.ndarray) else array.dtype
         place = Place(self._current, self._open, address, untyped(array.shape, dtype), what)

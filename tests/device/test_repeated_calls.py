@@ -1,5 +1,7 @@
 """A first call, a repeated one, `start` and `measure` share a layout and a verdict."""
 
+import functools
+import gc
 import threading
 import weakref
 
@@ -29,6 +31,7 @@ int64_t narrow(int8_t a, uint8_t b, bool c, int16_t d, float e, int16_t f,
 
 int char_is_signed(void) { return (char)-1 < 0; }
 void mark(int *values, int at) { values[at] = 0; }
+int second_initial(const char *const *words) { return *words[1]; }
 struct counter { int total; };
 struct counter shared;
 int count(struct counter *counter, int by) { return counter ? counter->total += by : -1; }
@@ -182,6 +185,32 @@ def test_a_call_that_has_ended_holds_no_array(loaded):
         held = list(map(weakref.ref, arrays))
         del arrays
         assert [each() for each in held] == [None, None]
+
+
+@pytest.mark.parametrize("way", ["measure", "start", "overrun", "refusal"])
+def test_no_other_end_of_a_call_holds_its_arguments(loaded, way):
+    _, fw = loaded
+    for _ in range(2):
+        out, source, extra = np.ones(2, np.int16), np.ones(2, np.int16), bytearray(4)
+        fw.poke(out, source, extra, 2, 0)
+        if way == "measure":
+            fw.poke.measure(out, source, extra, 2, 0)
+        elif way == "start":
+            stopped_on_the_way(fw.poke, out, source, extra, 2, 0)
+        else:
+            offset, error = (4, hil.MemoryCorruption) if way == "overrun" else (1 << 40, hil.ArgumentError)
+            assert outcome(functools.partial(fw.poke, out, source, extra, 2, offset))[0] is error
+        held = weakref.ref(out)
+        del out
+        if held() is not None:  # by an error's traceback
+            gc.collect()
+        assert held() is None
+        extra.append(0)  # which a view of it would forbid
+
+
+def test_a_started_call_takes_a_list_of_pointers(loaded):
+    _, fw = loaded
+    assert stopped_on_the_way(fw.second_initial, ["one", "two"]) == ord("t")
 
 
 def test_a_mock_may_call_the_function_that_is_under_way(loaded):
