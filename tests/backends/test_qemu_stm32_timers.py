@@ -147,6 +147,29 @@ def test_a_timer_that_nothing_looks_at_is_no_hindrance(dev, fw):
     assert [fw.add(n, 1) for n in range(1000)] == list(range(1, 1001))
 
 
+@pytest.mark.parametrize(("retunes", "least_share"), [(1, 0.95), (2, 0.5)])
+def test_a_timer_that_a_quick_handler_keeps_setting_leaves_the_firmware_its_time(
+    dev, fw, retunes, least_share
+):
+    dev.run_until("idle")
+    fw.start_systick(MILLISECOND // 10)
+    undisturbed = fw.turns_in(20)
+    fw.retunes = retunes
+    fw.turns_in(20)
+    assert fw.turns_in(20) > least_share * undisturbed
+    with refused("relies on"):
+        fw.start(UPDATE, 0)
+        fw.updates_in(1)
+
+
+def test_a_handler_that_restarts_a_timer_loses_no_tick_of_a_long_run(dev, fw):
+    dev.run_until("idle")
+    fw.start_systick(MILLISECOND)
+    fw.retunes = 2
+    dev.run_for(1)
+    assert fw.ticks == pytest.approx(1000, abs=1)
+
+
 def test_an_interrupt_that_is_due_just_after_the_last_call_is_not_held_against_the_next_boot(board):
     device, elf = board
     outcomes = set()

@@ -34,6 +34,8 @@ _JUMPS_PER_RUN = 1000
 _SETTLING_US, _SETTLING_PACE_US = 5_000, 5
 #: A register that is written this often, as by a tickless kernel, gets a steady pace and no watchpoint.
 _MOST_CHANGES = 3
+#: How long stops stay short, for the writes to a device that follow a first.
+_BURST_US = 10_000
 
 
 @dataclass(frozen=True)
@@ -153,16 +155,28 @@ class Alarm:
         self._changes[address] += 1
         self._begin_leg(now_us, is_settling=self._pace.loses_ticks)
 
-    def _begin_leg(self, now_us: int, is_settling: bool = False) -> None:
+    def shorten_next_stops(self) -> None:
+        """A few long ones in a row would lose ticks, in a handler or a critical section."""
+        if self._leg is None or self._leg.idle_start or (self._pace.interval_us or 0) <= FINE_PACE_US:
+            return
+        if self._core.get("xpsr") & cortex_m.XPSR_IPSR or any(map(self._core.get, ("primask", "basepri"))):
+            self.cancel()
+            self._begin_leg(self._emulator.clock.now_us(), has_stops=True)
+
+    def _begin_leg(self, now_us: int, is_settling: bool = False, has_stops: bool = False) -> None:
         timer = self._find_timer()
         hz = timer.rate_hz(self._core.read_word, now_us)
         left_us = self._end_us - now_us
         leg_us = min(left_us, _SETTLING_US if is_settling else _LONGEST_LEG_US, _MOST_TICKS * 1e6 / hz)
+        if has_stops:
+            leg_us = min(leg_us, _BURST_US)
         ticks = max(round((leg_us - _END_US) * hz / 1e6), 1)
 
         periods = [period for period in self._pace.periods if not timer.contains(period.reload)]
         running = self._pace.running(periods)
         pace_us = max(round(min(self._duration_us, _LONGEST_LEG_US) / _JUMPS_PER_RUN), FINE_PACE_US)
+        if has_stops:
+            pace_us = FINE_PACE_US
         watches = {Watch(timer.base, timer.SIZE, reads=True)}
         unwatched = periods if is_settling else [it for it in periods if self._is_restless(it)]
         if unwatched and self._pace.loses_ticks:

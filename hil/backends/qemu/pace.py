@@ -59,6 +59,8 @@ class Pace:
         self.shortens_stops = False
         #: Whether QEMU has deadlines that are no timer's of the firmware, to which a stop would jump.
         self.has_stray_deadlines = False
+        #: Whether the firmware meets our watchpoints so often that longer stops would starve it.
+        self.has_many_stops = False
         self.watches: frozenset[Watch] = frozenset()
         #: Whether the next run that is not timed must begin with `follow_timers`.
         self.is_stale = False
@@ -94,7 +96,7 @@ class Pace:
 
     def came_out_of_reset(self) -> None:
         self.shortens_stops, self.has_stray_deadlines, self._loss = False, False, None
-        self._secure_reload = 0
+        self._secure_reload, self.has_many_stops = 0, False
         self.unwatch()
         self.set(None)
         self.end_logging()
@@ -223,6 +225,7 @@ class Pace:
         longest_us = STEADY_PACE_US if is_steady else _WATCHING_US
         if running or is_steady:
             longest_us = _SHORT_STOP_US if self.shortens_stops else longest_us
+            longest_us = FINE_PACE_US if self.has_many_stops else longest_us
             self.set(min([longest_us, *running.values()]), bool(unwatched))
         else:
             self.set(None)

@@ -6,6 +6,9 @@ they have no flag but UIF, which only the interrupt sets. Their other registers 
 So firmware may set them up and start them. Watchpoints refuse a read of CNT, and one of SR once the timer has
 been started. QEMU's interrupt is cut off, and the firmware runs only until the chip could raise its first.
 That holds for pure functions too: what a handler would have done meanwhile, a test can see in many ways.
+
+Each stop takes time from the firmware. So ARR and CNT go unwatched on a timer that is set again and again, as
+for a tone or a stepper motor, and its first event is then taken to be due.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hil.arch import cortex_m
 from hil.backends.gdbremote.breakpoints import ServerBreakpoints, Watch
 from hil.backends.qemu.core import OwnCore
 from hil.backends.qemu.emulator import Emulator
@@ -25,6 +29,8 @@ _UPDATE, _OTHER_EVENTS = 0x01, 0x5E  # of DIER, SR and EGR
 _SMS_AND_ECE = 0x4007  # of SMCR
 _FASTEST_MHZ = 84
 _MOST_STEPS = 16
+_WRITES_BEFORE_RESTLESS = 16
+_OFTEN_US = 1000  # between two writes, on average
 _WAY_OUT = (
     "use the target sim-stm32f429, mock the function that uses that timer, or choose an earlier `ready`"
 )
@@ -46,6 +52,13 @@ class _Use:
     may_have_flags: bool = False
     #: Whether that event would show without a read of CNT or SR.
     is_armed: bool = False
+    #: The writes that have been followed since its start.
+    writes: int = 0
+    has_many_stops: bool = False
+
+    @property
+    def is_restless(self) -> bool:
+        return self.writes >= _WRITES_BEFORE_RESTLESS
 
 
 class Stm32Timers:
@@ -68,6 +81,10 @@ class Stm32Timers:
     def follows(self, watch: Watch) -> bool:
         """Whether it is on a register of a timer that has been adopted."""
         return watch in self.watches and self._timer_at(watch.address, 1) in self._uses
+
+    def has_many_stops(self) -> bool:
+        """Whether a handler makes writes that are still followed, so often that their stops must be short."""
+        return any(use.has_many_stops for use in self._uses.values())
 
     def first_event(self) -> tuple[float, Unsupported] | None:
         """The time up to which the firmware may run, and why."""
@@ -102,6 +119,14 @@ class Stm32Timers:
             return False
         use, now_us = self._uses[timer], self._emulator.clock.now_us()
         control, events, top = (self._read(timer, at) for at in (timer.CR1, timer.EGR, timer.ARR))
+        use.writes += use.started_us is not None and not use.is_armed
+        if use.is_restless and use.started_us is not None:
+            is_still_watched = not _reaches(address, size, timer.base + timer.CNT, timer.ARR + 4 - timer.CNT)
+            is_often = now_us - use.started_us < use.writes * _OFTEN_US
+            in_handler = bool(self._core.get("xpsr") & cortex_m.XPSR_IPSR)  # else no interrupt waits for it
+            use.has_many_stops = is_still_watched and is_often and in_handler
+            use.may_have_flags = True
+            self._watch()
         use.may_have_flags |= bool(events & _OTHER_EVENTS) or (use.is_counting and now_us >= use.due_us)
         if _reaches(address, size, timer.base + timer.CNT):
             use.count = max(use.count, self._read(timer, timer.CNT))
@@ -151,7 +176,9 @@ class Stm32Timers:
         watches = set()
         for timer in self._timers:
             # A stop names a watchpoint by its address, so the two on CNT begin at different bytes.
-            writes = (timer.CR1, timer.SR), (timer.EGR, 4), (timer.CNT + 1, 3), (timer.ARR, 4)
+            writes = [(timer.CR1, timer.SR), (timer.EGR, 4)]
+            if not (timer in self._uses and self._uses[timer].is_restless):
+                writes += (timer.CNT + 1, 3), (timer.ARR, 4)
             spans = [Watch(at, size) for at, size in writes]
             spans += [Watch(at, 4, reads=True, writes=False) for at in (timer.SR, timer.CNT)]
             # The first access is watched by a range that differs from the alarm's, which has its own life.

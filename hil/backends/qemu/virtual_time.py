@@ -122,6 +122,7 @@ class VirtualTime:
             return False
         event, is_timed = self.stm32.first_event(), self.alarm.is_set and self._limit is None
         if event is None and self._limit is None:
+            self._shorten_stops()
             return False
         self.alarm.cancel()
         self.alarm.has_just_rung = False
@@ -152,6 +153,14 @@ class VirtualTime:
         self.stm32.adopt(base)
         self._note_stray_deadline()
         return True
+
+    def _shorten_stops(self) -> None:
+        """After a write to an STM32 timer, which seldom comes alone."""
+        if (has_many := self.stm32.has_many_stops()) != self.pace.has_many_stops:
+            self.pace.has_many_stops = has_many
+            if self._is_on and not self.alarm.is_set:
+                self.pace.follow_timers()
+        self.alarm.shorten_next_stops()
 
     def _begin_timing(self) -> None:
         """Timers are about to be used. Our deadlines are whole microseconds, so where in one the firmware
