@@ -154,9 +154,10 @@ def test_a_timer_that_a_quick_handler_keeps_setting_leaves_the_firmware_its_time
     dev.run_until("idle")
     fw.start_systick(MILLISECOND // 10)
     undisturbed = fw.turns_in(20)
-    fw.retunes = retunes
+    fw.retunes, fw.last_retune = retunes, 200
     fw.turns_in(20)
     assert fw.turns_in(20) > least_share * undisturbed
+    assert fw.retunes == retunes, "the handler has starved the call"
     with refused("relies on"):
         fw.start(UPDATE, 0)
         fw.updates_in(1)
@@ -165,7 +166,7 @@ def test_a_timer_that_a_quick_handler_keeps_setting_leaves_the_firmware_its_time
 def test_a_handler_that_restarts_a_timer_loses_no_tick_of_a_long_run(dev, fw):
     dev.run_until("idle")
     fw.start_systick(MILLISECOND)
-    fw.retunes = 2
+    fw.retunes, fw.last_retune = 2, 80
     dev.run_for(1)
     assert fw.ticks == pytest.approx(1000, abs=1)
 
