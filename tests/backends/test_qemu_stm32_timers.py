@@ -7,6 +7,7 @@ import pytest
 
 import hil
 from tests.backends.remote_helpers import SOURCE
+from tests.backends.test_qemu_time import right_or_refused
 
 TIM2, CR1, DIER, SR, EGR, CNT, PSC = 0x40000000, 0x00, 0x0C, 0x10, 0x14, 0x24, 0x28
 UPDATE, COMPARE, ONE_PULSE = 1, 2, 8
@@ -161,6 +162,30 @@ def test_a_timer_that_a_quick_handler_keeps_setting_leaves_the_firmware_its_time
     with refused("relies on"):
         fw.start(UPDATE, 0)
         fw.updates_in(1)
+
+
+@pytest.mark.parametrize("hz", [1000, 10_000, 50_000])
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_a_handler_that_restarts_a_timer_loses_no_tick_at_first(dev, fw, hz, is_timed):
+    dev.run_until("idle")
+    fw.start_systick(1000 * MILLISECOND // hz)
+    fw.turns_in(1)
+    fw.retunes, fw.last_retune = 2, fw.ticks + 10
+    began_s, ticks = dev.time_s, fw.ticks
+    if is_timed:
+        dev.run_for(30 / hz)
+    else:
+        fw.turns_in(12)
+    assert fw.ticks - ticks == pytest.approx((dev.time_s - began_s) * hz, abs=1)
+
+
+def test_a_handler_that_is_too_quick_for_any_stop_is_refused(dev, fw):
+    dev.run_until("idle")
+    fw.start_systick(MILLISECOND // 100)
+    fw.retunes, began_s = 2, dev.time_s
+    with right_or_refused(dev, "may have lost interrupts .* sim-stm32f429"):
+        fw.turns_in(12)
+        assert fw.ticks == pytest.approx((dev.time_s - began_s) * 100_000, abs=1)
 
 
 def test_a_handler_that_restarts_a_timer_loses_no_tick_of_a_long_run(dev, fw):

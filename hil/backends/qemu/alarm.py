@@ -21,7 +21,7 @@ from hil.backends.gdbremote.breakpoints import ServerBreakpoints, Watch
 from hil.backends.qemu.core import OwnCore
 from hil.backends.qemu.emulator import Emulator
 from hil.backends.qemu.machines import INSTRUCTION_NS
-from hil.backends.qemu.pace import FINE_PACE_US, STEADY_PACE_US, Pace
+from hil.backends.qemu.pace import FINE_PACE_US, STEADY_PACE_US, Pace, short_stop_us
 from hil.backends.qemu.timers import Period, SpareTimer, Writes, rewire, wire
 from hil.errors import ArgumentError, Unsupported
 
@@ -47,6 +47,8 @@ class _Leg:
     is_last: bool
     #: The time and the count of instructions at its start, if none of the firmware's timers counted.
     idle_start: tuple[int, int] | None
+    #: Whether its pace keeps stops short.
+    has_stops: bool
 
 
 class Alarm:
@@ -157,9 +159,7 @@ class Alarm:
 
     def shorten_next_stops(self) -> None:
         """A few long ones in a row would lose ticks, in a handler or a critical section."""
-        if self._leg is None or self._leg.idle_start or (self._pace.interval_us or 0) <= FINE_PACE_US:
-            return
-        if self._core.get("xpsr") & cortex_m.XPSR_IPSR or any(map(self._core.get, ("primask", "basepri"))):
+        if self._leg and not (self._leg.idle_start or self._leg.has_stops) and self._core.is_masked():
             self.cancel()
             self._begin_leg(self._emulator.clock.now_us(), has_stops=True)
 
@@ -176,7 +176,7 @@ class Alarm:
         running = self._pace.running(periods)
         pace_us = max(round(min(self._duration_us, _LONGEST_LEG_US) / _JUMPS_PER_RUN), FINE_PACE_US)
         if has_stops:
-            pace_us = FINE_PACE_US
+            pace_us = short_stop_us(running)
         watches = {Watch(timer.base, timer.SIZE, reads=True)}
         unwatched = periods if is_settling else [it for it in periods if self._is_restless(it)]
         if unwatched and self._pace.loses_ticks:
@@ -193,7 +193,7 @@ class Alarm:
         undo = [*timer.STOP, *((offset, self._read(timer, offset)) for offset in timer.KEPT)]
         old_wire = None if timer.IS_WIRED_TO_NMI else rewire(self._emulator.qmp, timer, "nvic/NMI[0]")
         idle_start = None if running else (now_us, self._emulator.clock.instructions())
-        self._leg = _Leg(timer, undo, old_wire, frozenset(watches), leg_us == left_us, idle_start)
+        self._leg = _Leg(timer, undo, old_wire, frozenset(watches), leg_us == left_us, idle_start, has_stops)
         self._emulator.clock.tick(_END, math.ceil(ticks * 1e6 / hz) + _END_US)
         self._write(timer, timer.start(ticks, now_us))
         self._traps.set_our_watches(self._traps.our_watches | watches)

@@ -18,6 +18,7 @@ from hil.target.model import Target
 
 _NOT_RUNNING = 0xFFFFFFFF  # as a sample of pc
 _FIQ = 1
+_ICSR_PENDING = 1 << 26 | 1 << 22  # SysTick, and any IRQ
 _SAU_CTRL, _SECURE_ALIAS = 0xE000EDD0, 0x10000000
 _STEP_WITH_TIMERS, _STEP_WITHOUT_TIMERS = b"Qqemu.sstep=3", b"Qqemu.sstep=7"
 _REACH = 4096  # of a load or a store, from its base register
@@ -81,6 +82,14 @@ class OwnCore(QemuCore):
         """The present rate of its clock, to three digits. Infinite if QEMU does not show it."""
         match = _CPU_CLOCK.search(self._emulator.qmp.monitor("info qtree"))
         return float(match[1]) * 1000 ** ("", "K", "M", "G").index(match[2]) if match else math.inf
+
+    def is_masked(self) -> bool:
+        """Whether it is in a handler or a critical section."""
+        return bool(self.get("xpsr") & cortex_m.XPSR_IPSR or self.get("primask") or self.get("basepri"))
+
+    def holds_up_interrupt(self) -> bool:
+        """Whether an interrupt waits for that to end, and would be lost if it came again meanwhile."""
+        return bool(self.read_word(cortex_m.ICSR) & _ICSR_PENDING) and self.is_masked()
 
     def awaits_reset(self) -> bool:
         """Whether the firmware has asked for a reset during a step, of which only QMP tells."""

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from hil.arch import cortex_m
@@ -33,6 +33,7 @@ _TICKER = "hil-pace"
 _LONGEST_US = 10**9
 _TICKS_PER_PERIOD = 2
 _SHORT_STOP_US = 25
+_STOPS_PER_HANDLER = 8
 FINE_PACE_US = 10
 #: No timer is quicker than this, in which the core runs eight instructions.
 _SAFE_PACE_US = 1
@@ -45,6 +46,11 @@ _MOST_WRITES_TO_A_TIMER = 8
 _NON_SECURE_CPUID = cortex_m.CPUID + cortex_m.NON_SECURE_ALIAS
 _NON_SECURE_RVR = cortex_m.SYST_RVR + cortex_m.NON_SECURE_ALIAS
 _ROUNDING_US = 1  # of the clock
+
+
+def short_stop_us(running: Mapping[Period, int]) -> int:
+    """A pace at which a handler's stops together take less than any period. It takes `Pace.running`."""
+    return max(min([FINE_PACE_US, *(safe_us // _STOPS_PER_HANDLER for safe_us in running.values())]), 1)
 
 
 class Pace:
@@ -183,6 +189,15 @@ class Pace:
                 )
         log.clear()
 
+    def check_stops_can_be_short(self) -> None:
+        """Note a loss if a timer is so quick that a handler's stops may outlast its period at any pace."""
+        if any(safe_us < _STOPS_PER_HANDLER for safe_us in self.running(self.periods).values()):
+            self._loss = Unsupported(
+                "QEMU may have lost interrupts of a timer that runs at over 50 kHz: a handler or a critical "
+                "section has set one of TIM2 to TIM5, and each such write is a stop. Use the target "
+                "sim-stm32f429"
+            )
+
     def check_no_loss(self) -> None:
         """Raise, once, what `look_for_loss` has found."""
         loss, self._loss = self._loss, None
@@ -225,7 +240,7 @@ class Pace:
         longest_us = STEADY_PACE_US if is_steady else _WATCHING_US
         if running or is_steady:
             longest_us = _SHORT_STOP_US if self.shortens_stops else longest_us
-            longest_us = FINE_PACE_US if self.has_many_stops else longest_us
+            longest_us = short_stop_us(running) if self.has_many_stops else longest_us
             self.set(min([longest_us, *running.values()]), bool(unwatched))
         else:
             self.set(None)

@@ -156,7 +156,10 @@ class VirtualTime:
 
     def _shorten_stops(self) -> None:
         """After a write to an STM32 timer, which seldom comes alone."""
-        if (has_many := self.stm32.has_many_stops()) != self.pace.has_many_stops:
+        if is_held_up := self._core.holds_up_interrupt():
+            self.pace.check_stops_can_be_short()
+        has_many = is_held_up or self.stm32.has_many_stops()
+        if has_many != self.pace.has_many_stops:
             self.pace.has_many_stops = has_many
             if self._is_on and not self.alarm.is_set:
                 self.pace.follow_timers()
