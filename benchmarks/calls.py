@@ -49,6 +49,7 @@ ROWS = {
     "test": Row("a new test: memory wiped, `load`, and one call"),
     "map": Row("one case of `add.map`", 3000),
     "floats": Row("a 256-float add, against gdb's own", 40, "floats"),
+    "no_floats": Row("that call with a count of 0, which leaves hil's share"),
     "transfer": Row("1 MiB out and back, against gdb's own", 20, "transfer"),
     "m0-add": Row("`add` on `qemu-cortex-m0`", 15),
     "m0-instance": Row("the instance struct and two arrays on `qemu-cortex-m0`"),

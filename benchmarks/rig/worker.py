@@ -64,6 +64,15 @@ def with_hil(name, resources):
 
         return Workload(run, SUM_BYTES)
 
+    def no_floats():
+        arrays = [np.ones(FLOATS, np.float32) for _ in range(3)]
+
+        def run(turn):
+            fw.add_floats(*arrays, 0)
+            return arrays[2].tobytes()
+
+        return Workload(run, [arrays[0].tobytes()] * 2)
+
     def instance():
         gain = device.new("struct gain", factor=3, offset=1)
         inputs, out = [np.arange(16, dtype=np.int32) + turn for turn in (0, 1)], np.zeros(16, np.int32)
@@ -143,7 +152,8 @@ def with_hil(name, resources):
         return Workload(run, [1000, 1000])
 
     makers = add, floats, instance, by_value, buffers, mock, callback, mocked, reset, test, measure, transfer
-    return {"map": batch, **{maker.__name__: maker for maker in (*makers, fake, compute, sleep)}}[name]()
+    others = no_floats, fake, compute, sleep
+    return {"map": batch, **{maker.__name__: maker for maker in (*makers, *others)}}[name]()
 
 
 @functools.cache
