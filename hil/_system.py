@@ -6,9 +6,11 @@ The plugin imports this into every pytest run, so what is slow to import waits f
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import re
+import select
 import shlex
 import shutil
 import signal
@@ -16,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -124,6 +126,17 @@ def sync_folder(folder: Path) -> None:
 def shared_folder() -> Path:
     """One that all users can write. Not TMPDIR, which differs between users and between CI jobs."""
     return Path("/tmp" if IS_POSIX else os.environ.get("PROGRAMDATA", tempfile.gettempdir()))
+
+
+def readiness_test(fd: int, resources: contextlib.ExitStack) -> Callable[[], object]:
+    """The quickest way to ask whether a pipe can be read, for asking after every call. Not on Windows."""
+    if sys.platform == "linux":
+        epoll = resources.enter_context(select.epoll())
+        epoll.register(fd, select.EPOLLIN)
+        return functools.partial(epoll.poll, 0, 1)
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return functools.partial(poll.poll, 0)
 
 
 def thread_waits() -> int | None:

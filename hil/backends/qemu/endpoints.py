@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-import select
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
@@ -16,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hil._system import IS_POSIX
+from hil._system import IS_POSIX, readiness_test
 from hil.backends.gdbremote.transport import REPLY_TIMEOUT_S
 from hil.errors import DeviceLost
 
@@ -98,13 +95,7 @@ class Inherited(Endpoints):
         reader, writer = _pipe(self._resources, self._resources)
         os.set_blocking(reader, False)
         self.popen_options["pass_fds"].append(writer)
-        if sys.platform == "linux":  # it is asked after every call, and this is the quickest way
-            poll = self._resources.enter_context(select.epoll())
-            is_readable = functools.partial(poll.poll, 0, 1)
-        else:
-            poll = select.poll()
-            is_readable = functools.partial(poll.poll, 0)
-        poll.register(reader, select.POLLIN)
+        is_readable = readiness_test(reader, self._resources)
         return Outlet(f"/dev/fd/{writer}", lambda: _read(reader), is_readable, reader)
 
     def connect(self, process: subprocess.Popen[bytes]) -> None:
