@@ -352,6 +352,8 @@ class Boot(Lifetime):
     def explain(self, error: BaseException, what: str) -> BaseException:
         """Give up as much as `error` calls for, and return the exception for the user."""
         connection = self.connection
+        if self.executor.backend is not connection.backend:
+            return error  # of a context that an interruption left open, which must not end a later connection
         error = connection.lock.unmask(error)
         if isinstance(error, UnexpectedStop):
             error = connection.lock.expect(self._diagnose(error, what))

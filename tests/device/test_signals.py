@@ -84,6 +84,18 @@ def test_it_is_not_hidden_by_putting_the_context_back(monkeypatch):
         assert (device._harness.take_loss(), fw.add(1, 2)) == (None, 3)
 
 
+def test_a_context_that_it_left_open_may_be_collected_at_any_time():
+    with hil.connect("host") as device:
+        fw = device.load(FIXTURES / "timing.c")
+        context = device._current.boot.running("a run")
+        context.__enter__()
+        device._current.connection.close()  # as the interruption does
+        assert fw.add(1, 2) == 3
+        buffer = device.put(np.arange(3))
+        del context
+        assert buffer.tolist() == [0, 1, 2]
+
+
 def test_what_is_no_interruption_keeps_the_boot():
     with hil.connect("host") as device:
         fw = device.load(FIXTURES / "timing.c")
