@@ -118,6 +118,8 @@ def test_pytest_timeout(request):
     project.save(
         "test_it.py",
         f"""
+        import signal
+
         import pytest
 
         @pytest.fixture
@@ -126,8 +128,10 @@ def test_pytest_timeout(request):
 
         @pytest.mark.parametrize("n", range(4))
         class TestIt:
-            @pytest.mark.timeout(0.05, func_only=True)
+            @pytest.mark.timeout(60, func_only=True)
             def test_hangs(self, device, fw, n):
+                # Python drops an exception that a handler raises inside a finalizer, so the alarm repeats.
+                signal.setitimer(signal.ITIMER_REAL, 0.05, 3)
                 while n:
                     device.reset()
                     fw.add(n, 1)
