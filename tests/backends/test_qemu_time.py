@@ -86,10 +86,15 @@ def about(count):
     return pytest.approx(count, abs=1)
 
 
+@contextlib.contextmanager
 def right_or_refused(device, match="lost interrupts .* QEMU 10 or later"):
-    """Before QEMU 10 the block must be refused. From then on, its assertions must hold."""
+    """Before QEMU 10 the block may be refused: a halt by the wall clock can let hil catch up in time."""
     is_old = int(re.search(r"QEMU (\d+)", device._current.connection.backend.description)[1]) < 10
-    return pytest.raises(hil.Unsupported, match=match) if is_old else contextlib.nullcontext()
+    try:
+        yield
+    except hil.Unsupported as refusal:
+        if not (is_old and re.search(match, str(refusal))):
+            raise
 
 
 @pytest.mark.parametrize("sleeps", [0, 1])
@@ -258,41 +263,42 @@ def test_a_timer_that_is_quick_only_for_a_while_is_right_or_refused(boot, name, 
         assert device.time_s == pytest.approx(20 / 500 + 500 / 25_000, abs=0.01)
 
 
-#: 10 ticks of 10 ms, 500 of 20 us, and more of 10 ms.
-BURST = {"rewrites": 1, "later_period": 500, "later_ticks": 500}
+#: 10 ticks of 10 ms, 2,000 of 20 us, and more of 10 ms.
+BURST = {"rewrites": 1, "later_period": 500, "later_ticks": 2000}
 
 
 def run_for(device, fw):
-    device.run_for(0.125)
+    device.run_for(0.2)
 
 
 def call(device, fw):
-    fw.sleep_until(511)
+    fw.sleep_until(2011)
 
 
 def sleep_while_running(device, fw):
     with device.running():
-        time.sleep(0.125)
+        time.sleep(0.2)
 
 
 def record(device, fw):
-    with device.record("ticks", every_s=0.125):
-        device.run_for(0.125)
+    with device.record("ticks", every_s=0.2):
+        device.run_for(0.2)
 
 
 def wait_for_output(device, fw):
-    while fw.ticks < 511:
+    while fw.ticks < 2011:
         with contextlib.suppress(hil.DeviceTimeout):
             device.console.expect("never", timeout_s=0.2)
 
 
 @pytest.mark.parametrize("run", [run_for, call, sleep_while_running, record, wait_for_output])
 @pytest.mark.parametrize("name", [M3, LOGGING_M3])
-def test_lost_ticks_are_refused_however_the_firmware_runs(boot, name, run):
+def test_no_tick_is_lost_unseen_however_the_firmware_runs(boot, name, run):
     device, fw = boot(name, systick(M3, 100), sleeps=1, **BURST)
     with right_or_refused(device, "qemu.args" if name == LOGGING_M3 else "0xe000e014"):
         run(device, fw)
-        assert fw.ticks >= 511
+        quick = min(max(fw.ticks - 10, 0), 2000)
+        assert device.time_s == pytest.approx((fw.ticks - quick) / 100 + quick / 50_000, abs=0.025)
 
 
 def test_a_timer_that_is_set_once_needs_no_log(boot):
