@@ -1,5 +1,6 @@
 """An exception from a signal handler, which can come between any two statements."""
 
+import gc
 import inspect
 import itertools
 import os
@@ -44,11 +45,13 @@ def interrupted(job, at):
         if (event == "c_return" or is_start) and next(events) == at:
             raise Late
 
+    gc.disable()  # Python swallows what is raised in the collector's callbacks
     sys.setprofile(hook)
     try:
         job()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return next(events)
 
 

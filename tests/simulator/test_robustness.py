@@ -85,6 +85,7 @@ def test_a_signal_is_never_swallowed(sim, fw, name):
         raise Late
 
     rng, previous = random.Random(1), signal.signal(signal.SIGVTALRM, interrupt)
+    gc.disable()  # Python itself swallows what is raised in the collector's callbacks
     try:
         for _ in range(4 * ROUNDS):
             assert fw.turns == 0
@@ -94,6 +95,7 @@ def test_a_signal_is_never_swallowed(sim, fw, name):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous)
+        gc.enable()
 
 
 @pytest.mark.parametrize("place", ["a buffer", "the chip's RAM"])
