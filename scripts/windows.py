@@ -150,9 +150,14 @@ def pytest(*arguments: str, board: str, is_full: bool) -> int:
         watchdog.daemon = True
         watchdog.start()
         wine.stdin.close()
+        has_misfired = False
         for text in wine.stdout if is_full else [wine.stdout.read()]:  # CI has others' output beside it
             print(text, end="", flush=True)
+            has_misfired |= "[WinError 1359]" in text
         watchdog.cancel()
+    # Now and then Wine cannot start a process. The tests that failed then get one more run.
+    if wine.returncode == 1 and has_misfired and "--last-failed" not in arguments:
+        return pytest(*arguments, "--last-failed", board=board, is_full=is_full)
     return abs(wine.returncode)
 
 
