@@ -126,7 +126,7 @@ def _limits(slot: Slot) -> tuple[int, int] | None:
     return (-half, half - 1) if _extends_sign(slot) else None
 
 
-def picker(indices: Sequence[int | slice]) -> Callable[[Any], tuple[Any, ...]]:
+def picker(indices: Sequence[int]) -> Callable[[Any], tuple[Any, ...]]:
     """As `operator.itemgetter`, but it gives a tuple for one index or none as well."""
     if len(indices) > 1:
         return operator.itemgetter(*indices)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from hil.abi.packer import picker
 from hil.arch import cortex_m
 from hil.errors import ArgumentError, Unsupported
 from hil.simulator import engine
@@ -19,7 +19,7 @@ _GENERAL = dict(zip(cortex_m.GENERAL, engine.R, strict=False))
 @functools.lru_cache(maxsize=256)
 def _sort(names: tuple[str, ...]) -> tuple[Callable[[Any], tuple[int, ...]], list[str]]:
     """What picks a value for each name from r0 to r15, and the names for which that is not the right one."""
-    pick = operator.itemgetter(*(_GENERAL.get(name, 0) for name in names), 0, 0)  # always a tuple
+    pick = picker([_GENERAL.get(name, 0) for name in names])
     return pick, [name for name in names if name not in _GENERAL]
 
 
